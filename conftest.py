@@ -1,11 +1,13 @@
 """Fixtures that the whole test suite shares."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
 
 from fixtures.project import Project
+from fixtures.sim import DIGITS
 
 ROOT = Path(__file__).parent
 SHARED = ROOT.parent / "shared"
@@ -72,3 +74,13 @@ def sshd(_sshd, monkeypatch):
 @pytest.fixture
 def project(pytester):
     return Project(pytester)
+
+
+@pytest.fixture
+def workspace(pytester, monkeypatch):
+    """A folder with the digits model in ``models/``."""
+    # These would shuffle the tests, or only slow each start.
+    unwanted = ("randomly", "hypothesispytest", "html", "pytest_cov")
+    monkeypatch.setenv("PYTEST_ADDOPTS", " ".join(f"-p no:{name}" for name in unwanted))
+    shutil.copy(DIGITS, pytester.mkdir("models") / "digits.tflite")
+    return pytester

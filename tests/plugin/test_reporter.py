@@ -119,6 +119,20 @@ def test_updates_keep_what_did_not_pass_and_report_what_is_gone(workspace):
     assert new == old
 
 
+def test_a_failed_comparison_is_not_stored(project):
+    project.tests(
+        """
+        def test_good(npu_interpreter): npu_interpreter(MODEL)
+        @npu_fault("zero-output")
+        def test_bad(npu_interpreter): npu_interpreter(MODEL).compare()
+        """
+    )
+    options = ("--board", "sim-imx95", "--npu-baseline", "b.json")
+    assert project.run(*options, "--npu-update-baseline").ret == 0
+    (stored,) = json.loads((project.path / "b.json").read_text())["boards"].values()
+    assert list(stored["tests"]) == ["test_it.py::test_good"]
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_writes_reports_and_no_baseline(workspace, monkeypatch, stop):
     summary = workspace.path / "summary.md"
@@ -195,7 +209,7 @@ def test_the_recipes_of_the_manual_run(workspace, pytestconfig):
     github, gitlab = map(yaml.safe_load, re.findall(r"```yaml\n(.*?)```", manual, re.DOTALL))
     command = gitlab["npu"]["script"][1]
     assert github["jobs"]["npu"]["steps"][2]["run"] == f"exec {command}"
-    shutil.copy(Path(__file__).parent / "samples/baseline-v1.json", "npu-baseline.json")
+    shutil.copy(Path(__file__).parents[1] / "report/samples/baseline-v1.json", "npu-baseline.json")
     result = workspace.runpytest_subprocess(
         *shlex.split(command.replace("$BOARD", "sim-imx93"))[1:]
     )

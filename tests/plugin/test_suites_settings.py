@@ -96,3 +96,10 @@ def test_a_file_saved_on_windows(load, models, encoding):
 def test_a_mistake_names_the_file_and_the_key(load, models, line, words):
     with pytest.raises(UsageError, match=rf"pyproject\.toml.*{re.escape(words)}"):
         load(f"[tool.pytest-npu]\n{line}").of(models[0])
+
+
+def test_a_threshold_for_a_check_that_is_left_out_is_refused(load, models):
+    with pytest.raises(UsageError, match=r"max_ms of a\.tflite would do nothing"):
+        load('[tool.pytest-npu]\nchecks = "delegation"\nmax_ms = 1').of(models[0])
+    narrowed = load('[tool.pytest-npu]\nmax_ms = 1\nmodels."a.tflite".checks = "delegation"')
+    assert narrowed.of(models[0]).checks == ["delegation"]
