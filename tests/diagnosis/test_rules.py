@@ -57,6 +57,7 @@ ERRORS = {
         "Error: Failed to open device",
         "remoteproc0: powering up neutron-rproc\nremoteproc0: Boot failed: -110",
         f"{NEUTRON}could not boot a remote processor",
+        "remoteproc0: powering up neutron-rproc\nremoteproc0: truncated fw: need 0x90 avail 0x10",
         "ValueError: Failed to load delegate from libedgetpu.so.1\nSegmentation fault",
         "apex 0000:01:00.0: RAM did not enable within timeout (12000 ms)",
     ],
@@ -87,6 +88,10 @@ ERRORS = {
         "fail to create neutron inference job\nSegmentation fault",
         "ERROR: neutron_delegate.cc:355 neutronRC != ENONE (113203 != 0)",
         "E driver/mmio_driver.cc:254] HIB Error. hib_error_status = 0000000000000001",
+        "[  412.000310] AXI BUS ERROR",
+        "[  412.000310] [galcore]: AXI BUS ERROR",
+        "[  412.000310] ***   MMU STATUS DUMP   ***",
+        "etnaviv-gpu 38500000.npu: AXI bus error",
     ],
     "remoteproc-crash": ["remoteproc remoteproc0: crash detected in imx-rproc: type watchdog"],
     "kernel-panic": [
@@ -113,6 +118,12 @@ NOT_FATAL = {
     "ERROR: hybrid data type is not supported in conv2d.": "not-quantized",
     "WARNING: Pad cannot support dynamic shape": "dynamic-shape",
     "remoteproc remoteproc1: can't start rproc imx-rproc: -110": "device-unavailable",
+    "remoteproc1: Direct firmware load for rproc-imx-rproc-fw failed with error -2\n"
+    "remoteproc0: powering up neutron-rproc\n"
+    "remoteproc0: remote processor neutron-rproc is now up": "harmless",
+    "arm-smmu-v3 490d0000.iommu: event: F_TRANSLATION client: 4ab00004.npu": "npu-job-failed",
+    "WARNING: CPU: 2 PID: 71 at mm/cma.c:40 take+0x4/0x80": "unrecognised",
+    "WARNING: mm/cma.c:40 at take+0x4/0x80, CPU#2: python3/71": "unrecognised",
     f"sh: can't create {STATE}: Permission denied": "remoteproc-read-only",
     f"tee: {STATE}: Permission denied": "remoteproc-read-only",
     "Traceback (most recent call last):\nPermissionError: [Errno 13] Permission denied: "

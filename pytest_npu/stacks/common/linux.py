@@ -13,6 +13,7 @@ REMOTEPROC_FAILED = (
     "remoteproc#: Image is too small",
     "remoteproc#: Failed to load program segments",
     "remoteproc#: bad phdr",
+    "remoteproc#: truncated fw",
     "remoteproc#: Failed to process resources",
 )
 
@@ -127,7 +128,7 @@ RULES = (
     Rule(
         "npu-job-failed",
         "warning",
-        ("Unhandled context fault",),
+        ("Unhandled context fault", "event: F_TRANSLATION client", "event: F_PERMISSION client"),
         "a device, perhaps the NPU, reached for memory that it may not use",
         NARROW,
         suspected=True,
@@ -224,7 +225,8 @@ RULES = (
     Rule(
         "unrecognised",
         "warning",
-        ("WARNING: CPU: # PID: # at {place}",),
+        # Linux 6.19 changed the form.
+        ("WARNING: CPU: # PID: # at {place}", "WARNING: {place} at *, CPU"),
         "the kernel warned of a bug at {place}",
         "see whether its call trace names the NPU's driver",
     ),

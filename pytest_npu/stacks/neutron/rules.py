@@ -108,7 +108,7 @@ RULES = (
         f"check /lib/firmware/NeutronFirmware.elf; {DOCTOR}",
         consequence=True,
         when=("powering up neutron-rproc", "Booting fw image NeutronFirmware"),
-        unless=("powering up imx-",),
+        unless=("powering up imx-", "neutron-rproc is now up"),
     ),
     Rule(
         "device-unavailable",

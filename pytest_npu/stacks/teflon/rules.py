@@ -32,6 +32,7 @@ RULES = (
         "npu-job-failed",
         "error",
         (
+            "etnaviv*: AXI bus error",
             "MMU fault status",
             "MMU # fault addr",
             "MMU # fault (*) addr",

@@ -85,7 +85,7 @@ RULES = (
     Rule(
         "npu-job-failed",
         "error",
-        ("MMU Exception", "GPU[#]: AXI BUS ERROR", "galcore*AXI BUS ERROR"),
+        ("MMU Exception", "MMU STATUS DUMP", "^AXI BUS ERROR", "galcore*AXI BUS ERROR"),
         "the NPU or GPU reached for memory that it may not use",
         NARROW,
     ),
