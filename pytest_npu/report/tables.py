@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pytest_npu.findings import Finding
 from pytest_npu.report import wording
 from pytest_npu.report.record import Case, Delegation, ModelRun, Result, Run, badness
+from pytest_npu.stacks.kernel import shows_work
 from pytest_npu.text import count, percent
 
 MODEL_HEADS = ("model", "NPU ops", "MACs", "parts", "parity", "latency", "vs CPU", "tests")
@@ -59,7 +60,13 @@ class ModelRow:
 
     @property
     def kernel_evidence(self) -> tuple[str, ...]:
-        return next((load.kernel_evidence for load in self.loads if load.kernel_evidence), ())
+        """The strongest that any of its tests saw."""
+        seen = (load.kernel_evidence for load in self.loads)
+        return max(seen, key=lambda lines: (any(map(shows_work, lines)), bool(lines)))
+
+    @property
+    def kernel_confirmed(self) -> bool:
+        return any(map(shows_work, self.kernel_evidence))
 
     @property
     def too_slow(self) -> bool:
@@ -113,11 +120,13 @@ def model_rows(run: Run) -> dict[str, list[ModelRow]]:
 
 def kernel_note(rows: Sequence[ModelRow], quote: Quote = str) -> str:
     """Whether the board's kernel showed the NPU at work."""
-    silent = [quote(row.name) for row in rows if not row.kernel_evidence]
+    silent = [quote(row.name) for row in rows if not row.kernel_confirmed]
     if not silent:
         return "The kernel confirmed the work of the NPU."
     some = f" on {wording.listed(silent, most=3)}" if len(silent) < len(rows) else ""
-    return f"The kernel did not confirm the work of the NPU{some}."
+    if any(row.kernel_evidence for row in rows):
+        return f"The kernel saw the NPU awake, but did not confirm its work{some}."
+    return "The kernel did not confirm the work of the NPU."
 
 
 @dataclass

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_npu.findings import Finding
+from pytest_npu.stacks.kernel import interrupt_counts
 
 if TYPE_CHECKING:
     from pytest_npu.board.info import BoardInfo
@@ -177,8 +178,6 @@ class Stack:
 
     def counters(self, link: Link, profile: Profile) -> dict[str, int]:
         """Kernel counters that rise with the NPU's work. Read around every test: keep it cheap."""
-        from pytest_npu.stacks.kernel import interrupt_counts
-
         if self.interrupt is None:
             return {}
         return interrupt_counts(link.run("cat /proc/interrupts").stdout, self.interrupt)
@@ -186,7 +185,10 @@ class Stack:
     def kernel_evidence(
         self, before: Mapping[str, int], after: Mapping[str, int], kernel_log: str, output: str
     ) -> list[str]:
-        """What the kernel shows of the NPU's work. None of it is ever required."""
+        """What the kernel shows of the NPU's work. None of it is ever required.
+
+        Pass whatever an idle NPU would show as well through ``kernel.only_awake``.
+        """
         return [
             f"{name}: +{after[name] - value}"
             for name, value in before.items()

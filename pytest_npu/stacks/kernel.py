@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from itertools import takewhile
 
+_AWAKE = " (no proof of a job)"
+
 
 def interrupt_counts(table: str, pattern: str) -> dict[str, int]:
     """Totals over all cores for the rows of ``/proc/interrupts`` that match ``pattern``."""
@@ -20,6 +22,15 @@ def interrupt_counts(table: str, pattern: str) -> dict[str, int]:
 
 
 def boots(kernel_log: str, remoteproc: str) -> list[str]:
-    """Evidence that the kernel started that remote processor."""
+    """Evidence that the kernel started that remote processor, as it does for any open."""
     times = kernel_log.count(f"remote processor {remoteproc} is now up")
-    return [f"boots of {remoteproc}: +{times}"] if times else []
+    return [only_awake(f"boots of {remoteproc}: +{times}")] if times else []
+
+
+def only_awake(evidence: str) -> str:
+    """Mark evidence that opening the device gives too, with no inference."""
+    return evidence + _AWAKE
+
+
+def shows_work(evidence: str) -> bool:
+    return not evidence.endswith(_AWAKE)

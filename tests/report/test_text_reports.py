@@ -6,8 +6,9 @@ from markdown_it import MarkdownIt
 
 from fixtures import runs
 from fixtures.runs import NASTY, board, case, delegation, entry, finding, latency, model, run
-from pytest_npu.report import junit, markdown, terminal
+from pytest_npu.report import html, junit, markdown, terminal
 from pytest_npu.report.wording import one_line
+from pytest_npu.stacks.kernel import boots
 
 CASES = [
     case("ADD", "npu-right"),
@@ -41,6 +42,17 @@ def test_the_tests_of_one_model_share_a_row():
         "m.tflite 4/5 (80%) 99% 1 passed 10 ms 4.00x 3 passed",
         "The kernel confirmed the work of the NPU.",
     ]
+
+
+def test_a_boot_of_the_npu_does_not_confirm_its_work():
+    booted = entry("t::a", model(kernel_evidence=boots("remote processor npu is now up", "npu")))
+    note = "The kernel saw the NPU awake, but did not confirm its work"
+    assert summary(run(booted))[-1] == f"{note}."
+    assert "The kernel did not confirm" in html.render(run(booted))
+    other = entry("t::b", model("other", kernel_evidence=["irq: +1"]))
+    assert summary(run(booted, other))[-1] == f"{note} on m.tflite."
+    same = entry("t::b", model(kernel_evidence=["irq: +1"]))
+    assert summary(run(booted, same))[-1] == "The kernel confirmed the work of the NPU."
 
 
 def test_a_row_shows_the_worst_that_its_tests_saw():

@@ -9,7 +9,7 @@ from pytest_npu.board.info import BoardInfo
 from pytest_npu.model import Model
 from pytest_npu.model.probe import probe_model
 from pytest_npu.stacks import Compiler, compiler_of, get_stack
-from pytest_npu.stacks.kernel import interrupt_counts
+from pytest_npu.stacks.kernel import interrupt_counts, shows_work
 
 NEUTRON = get_stack("neutron")
 IMX95 = load_profile("imx95-evk")
@@ -141,10 +141,14 @@ IPI0:         3          3       Rescheduling interrupts
 
 
 @pytest.mark.parametrize(
-    ("board", "shown"),
-    [("sim-imx95", "boots of neutron"), ("sim-imx93", "mailbox"), ("sim-imx8mp", "galcore")],
+    ("board", "shown", "work"),
+    [
+        ("sim-imx95", "boots of neutron", False),
+        ("sim-imx93", "mailbox", False),
+        ("sim-imx8mp", "galcore", True),
+    ],
 )
-def test_kernel_evidence(board, shown):
+def test_kernel_evidence(board, shown, work):
     profile = load_profile(board)
     stack = get_stack(profile.stack)
     with simulated(board) as rig:
@@ -155,10 +159,14 @@ def test_kernel_evidence(board, shown):
         interpreter.allocate_tensors()
         interpreter.invoke()
         after, log = stack.counters(link, profile), link.run("dmesg").stdout
-    assert shown in " ".join(stack.kernel_evidence(before, after, log, ""))
+    evidence = stack.kernel_evidence(before, after, log, "")
+    assert shown in " ".join(evidence)
+    assert any(map(shows_work, evidence)) == work
 
 
 def test_a_cycle_count_of_zero_confirms_nothing():
     evidence = get_stack("ethos-u").kernel_evidence
     assert evidence({}, {}, "", "Ethos-u cycle counter: 0\n") == []
-    assert "3607420" in evidence({}, {}, "", "Ethos-u cycle counter: 3607420\n")[0]
+    (cycles,) = evidence({}, {}, "", "Ethos-u cycle counter: 3607420\n")
+    assert "3607420" in cycles
+    assert shows_work(cycles)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from pytest_npu.stacks.base import Compiler, Stack
 from pytest_npu.stacks.ethos_u.vela import Vela, accelerator
-from pytest_npu.stacks.kernel import boots
+from pytest_npu.stacks.kernel import boots, only_awake
 
 if TYPE_CHECKING:
     from pytest_npu.board.info import BoardInfo
@@ -71,8 +71,10 @@ class EthosU(Stack):
     ) -> list[str]:
         # The kernel records a count only for a job that succeeded.
         cycles = re.findall(r"Ethos-u cycle counter: ([1-9]\d{0,19})\b", output)
+        # The mailbox also carries the requests that load a model.
+        messages = super().kernel_evidence(before, after, kernel_log, output)
         return [
             *([f"NPU cycles of the last job: {cycles[-1]}"] if cycles else []),
             *boots(kernel_log, "imx-rproc"),
-            *super().kernel_evidence(before, after, kernel_log, output),
+            *map(only_awake, messages),
         ]
