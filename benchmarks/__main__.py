@@ -27,10 +27,7 @@ ROWS: dict[str, dict[str, Callable[..., Iterable[Result]]]] = {
     "stream": {"loopback": wire.stream, "distant": wire.stream},
     "load": {"loopback": wire.second_model, "emulated": wire.second_model},
     "cached": {"loopback": wire.cached, "emulated": wire.cached},
-    "latency": {
-        "loopback": partial(wire.latency, model_of=wire.medium, rounds=200, runs=15),
-        "emulated": wire.latency,
-    },
+    "latency": {"loopback": wire.latencies, "emulated": partial(wire.latency, processes=5)},
     "samples": {
         "loopback": wire.many_samples,
         "emulated": partial(wire.many_samples, model_of=wire.tiny),

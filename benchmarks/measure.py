@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+
+#: The seconds of some work, and of its baseline.
+Round = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -25,18 +28,33 @@ def seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def in_turns(rounds: int, *measures: Callable[[], float]) -> list[float]:
-    """The median of each measure. They take turns to go first, so that all meet the same load."""
-    found: list[list[float]] = [[] for _ in measures]
+def middle(rounds: Iterable[Round]) -> Round:
+    """The round whose ratio is the median."""
+    ranked = sorted(rounds, key=lambda times: times[0] / times[1])
+    return ranked[len(ranked) // 2]
+
+
+def in_turns(rounds: int, work: Callable[[], float], baseline: Callable[[], float]) -> Round:
+    """Measure both back to back in each round, taking turns to go first; give the middle round.
+
+    A shared core changes speed by half from one second to the next. Each side's own median could
+    come from a different speed, whereas the two sides of one round mostly meet the same.
+    """
+    found = []
     for turn in range(rounds):
-        for step in range(len(measures)):
-            which = (turn + step) % len(measures)
-            found[which].append(measures[which]())
-    return [statistics.median(values) for values in found]
+        step = -1 if turn % 2 else 1
+        ours, theirs = [measure() for measure in (work, baseline)[::step]][::step]
+        found.append((ours, theirs))
+    return middle(found)
 
 
 def typical(action: Callable[[], object], times: int) -> Callable[[], float]:
     return lambda: statistics.median(seconds(action) for _ in range(times))
+
+
+def mean_of_ten(measure: Callable[[], float]) -> Callable[[], float]:
+    """For a tenth of some work: ten of them last as long as the whole, and meet as much noise."""
+    return lambda: statistics.mean(measure() for _ in range(10))
 
 
 def span(value: float) -> str:

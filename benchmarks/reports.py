@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks.measure import Result, in_turns, scaling
+from benchmarks.measure import Result, in_turns, mean_of_ten, scaling
 from fixtures import runs
 from pytest_npu.report import output, terminal
 from pytest_npu.report.baseline import Baseline
@@ -38,14 +38,10 @@ def _processor_seconds(folder: Path, tests: int, operators: int) -> float:
 
 def growth(folder: Path) -> Iterator[Result]:
     measure = partial(_processor_seconds, folder)
-
-    def mean_of_ten(tests: int, operators: int) -> float:
-        return sum(measure(tests, operators) for _ in range(10)) / 10
-
     measure(3, 30)
     for what, whole, tenth in (
         ("2,000 tests", (2000, 30), (200, 30)),
         ("7,000 operators", (3, 7000), (3, 700)),
     ):
-        times = in_turns(3, partial(measure, *whole), partial(mean_of_ten, *tenth))
+        times = in_turns(3, partial(measure, *whole), mean_of_ten(partial(measure, *tenth)))
         yield scaling(f"Record, baseline, reports and diff of {what}", *times)

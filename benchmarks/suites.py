@@ -70,7 +70,7 @@ def no_board(folder: Path) -> Iterator[Result]:
         return _pytest(folder, "test_nothing", *options)["wall"]
 
     run()
-    ours, theirs = in_turns(15, run, partial(run, "-p", "no:npu"))
+    ours, theirs = in_turns(31, run, partial(run, "-p", "no:npu"))
     yield Result(
         "A pytest run that uses no board",
         span(ours),
@@ -82,10 +82,16 @@ def no_board(folder: Path) -> Iterator[Result]:
 
 
 def many_compared(folder: Path) -> Iterator[Result]:
-    whole, tenth = (_on_board(folder, "test_samples", size) for size in (10_000, 1000))
+    size2kib = {}
+
+    def run(size: int) -> float:
+        notes = _on_board(folder, "test_samples", size)
+        size2kib[size] = notes["host_kib"]
+        return notes["seconds"]
+
     work = "`assert_parity`, 10,000 inputs of digits_int8"
-    yield scaling(work, whole["seconds"], tenth["seconds"])
-    yield flatness(f"{work}: host's memory", whole["host_kib"], tenth["host_kib"])
+    yield scaling(work, *in_turns(3, partial(run, 10_000), partial(run, 1000)))
+    yield flatness(f"{work}: host's memory", size2kib[10_000], size2kib[1000])
 
 
 def many_operators(folder: Path) -> Iterator[Result]:

@@ -15,7 +15,18 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.boards import Board, find_model
-from benchmarks.measure import Result, flatness, in_turns, scaling, seconds, span, typical
+from benchmarks.measure import (
+    Result,
+    Round,
+    flatness,
+    in_turns,
+    mean_of_ten,
+    middle,
+    scaling,
+    seconds,
+    span,
+    typical,
+)
 from pytest_npu.checks.latency import measure_latency
 from pytest_npu.model import Model
 from pytest_npu.runtime import RemoteInterpreter
@@ -80,43 +91,40 @@ def against_labgrid(board: Board, goal: int | None = None) -> Iterator[Result]:
             driver.get(computed, file.name)
             return Path(file.name).read_bytes()
 
-        ways = _ways(interpreter, sample)
         expected = put_run_get()
-        assert all(way().tobytes() == expected for way in ways.values())
-        theirs, *ours = in_turns(
-            3, typical(put_run_get, 1), *(typical(way, 30) for way in ways.values())
-        )
-    for name, time in zip(ways, ours, strict=True):
-        yield Result(
-            f"{model.name} by {name}",
-            span(time),
-            f"put, run, get: {span(theirs)}",
-            f"{theirs / time:.0f}x faster",
-            *((f"{goal}x", theirs / time >= goal) if goal else ()),
-        )
+        for name, way in _ways(interpreter, sample).items():
+            assert way().tobytes() == expected
+            ours, theirs = in_turns(5, typical(way, 100), typical(put_run_get, 1))
+            yield Result(
+                f"{model.name} by {name}",
+                span(ours),
+                f"put, run, get: {span(theirs)}",
+                f"{theirs / ours:.0f}x faster",
+                *((f"{goal}x", theirs / ours >= goal) if goal else ()),
+            )
 
 
 def against_a_pipe(board: Board) -> Iterator[Result]:
     model = small()
     sample = _sample(model)
     with board.loaded(model) as interpreter, board.piped("pipe", model) as process:
-        ways, expected = _ways(interpreter, sample), interpreter.run(sample)[0].tobytes()
+        expected = interpreter.run(sample)[0].tobytes()
 
         def through_the_pipe() -> bytes:
             _send(process, sample.tobytes())
             return _receive(process, len(expected))
 
         assert through_the_pipe() == expected
-        theirs, *ours = in_turns(30, *(typical(w, 10) for w in (through_the_pipe, *ways.values())))
-    for name, time in zip(ways, ours, strict=True):
-        yield Result(
-            f"{model.name} by {name}",
-            span(time),
-            f"a bare pipe: {span(theirs)}",
-            f"{time / theirs:.2f}x, {(time - theirs) * 1e3:+.2f} ms",
-            "1.2x, or +0.3 ms",
-            time <= max(1.2 * theirs, theirs + 0.0003),
-        )
+        for name, way in _ways(interpreter, sample).items():
+            ours, theirs = in_turns(41, typical(way, 10), typical(through_the_pipe, 10))
+            yield Result(
+                f"{model.name} by {name}",
+                span(ours),
+                f"a bare pipe: {span(theirs)}",
+                f"{ours / theirs:.2f}x, {(ours - theirs) * 1e3:+.2f} ms",
+                "1.2x, or +0.3 ms",
+                ours <= max(1.2 * theirs, theirs + 0.0003),
+            )
 
 
 def stream(board: Board, count: int = 1000) -> Iterator[Result]:
@@ -139,7 +147,7 @@ def stream(board: Board, count: int = 1000) -> Iterator[Result]:
         def run_many() -> None:
             assert sum(1 for _ in interpreter.run_many(itertools.repeat(sample, count))) == count
 
-        ours, own_loop = in_turns(2, lambda: seconds(run_many) / count, lambda: _ask(loop, count))
+        ours, own_loop = in_turns(3, lambda: seconds(run_many) / count, lambda: _ask(loop, count))
         slower, what = max((own_loop, "board's loop"), (seconds(link_alone) / count, "link"))
     yield Result(
         f"`run_many`, {count:,} inputs of {model.name}",
@@ -198,8 +206,7 @@ def cached(board: Board) -> Iterator[Result]:
     )
 
 
-def latency(board: Board, model_of=small, rounds: int = 40, runs: int = 5) -> Iterator[Result]:
-    model = model_of()
+def _latency_round(board: Board, model: Model, runs: int) -> Round:
     sample = _sample(model)
     with board.loaded(model) as interpreter, board.piped("latency", model) as loop:
 
@@ -210,7 +217,13 @@ def latency(board: Board, model_of=small, rounds: int = 40, runs: int = 5) -> It
             _ask(loop, 4)  # As much warm-up as the other has.
             return _ask(loop, runs)
 
-        ours, theirs = in_turns(rounds, reported, bare)
+        return in_turns(21, reported, bare)
+
+
+def latency(board: Board, model_of=small, runs: int = 5, processes: int = 7) -> Iterator[Result]:
+    model = model_of()
+    # Two processes that run the same bare loop can differ by 2% for as long as they live.
+    ours, theirs = middle(_latency_round(board, model, runs) for _ in range(processes))
     yield Result(
         f"Reported latency of {model.name}",
         span(ours),
@@ -219,6 +232,11 @@ def latency(board: Board, model_of=small, rounds: int = 40, runs: int = 5) -> It
         "within 3%",
         abs(ours / theirs - 1) <= 0.03,
     )
+
+
+def latencies(board: Board) -> Iterator[Result]:
+    for model_of, runs in ((small, 200), (medium, 50), (large, 5)):
+        yield from latency(board, model_of, runs)
 
 
 def _own_kib() -> int:
@@ -239,11 +257,9 @@ def many_samples(board: Board, model_of=small, count: int = 10_000) -> Iterator[
         def run(number: int) -> float:
             return seconds(lambda: deque(interpreter.run_many(samples(number)), maxlen=0))
 
-        tenths = [run(count // 10)]
+        run(count // 10)
         host_tenth, board_tenth = here[0], board.agent_peak_kib()
-        tenths += [run(count // 10) for _ in range(4)]
-        whole = run(count)
-        tenth = statistics.mean(tenths + [run(count // 10) for _ in range(5)])
+        whole, tenth = in_turns(5, partial(run, count), mean_of_ten(partial(run, count // 10)))
         work = f"`run_many`, {count:,} inputs of {model.name}"
         yield scaling(work, whole, tenth)
         yield flatness(f"{work}: host's memory", here[0], host_tenth)

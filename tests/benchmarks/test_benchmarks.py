@@ -39,8 +39,14 @@ def test_a_wrong_choice_of_rows_is_explained(capsys, words, told):
 
 def test_measures_take_turns_to_go_first():
     order = []
-    medians = in_turns(2, lambda: order.append("a") or 1, lambda: order.append("b") or 2)
-    assert (order, medians) == (["a", "b", "b", "a"], [1, 2])
+    times = in_turns(2, lambda: order.append("a") or 1, lambda: order.append("b") or 2)
+    assert (order, times) == (["a", "b", "b", "a"], (1, 2))
+
+
+def test_a_change_of_speed_within_one_round_does_not_move_the_ratio():
+    work, baseline = iter([10, 10, 15, 15, 15]), iter([5, 5, 5, 7.5, 7.5])
+    ours, theirs = in_turns(5, work.__next__, baseline.__next__)
+    assert ours / theirs == 2
 
 
 def test_the_manual_has_every_row(request):
