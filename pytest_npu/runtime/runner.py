@@ -140,11 +140,11 @@ class Runner:
         if problem and not isinstance(problem, StopIteration):
             raise problem
 
-    def time_invokes(self, runs: int, *, warmup: int = 0) -> list[float]:
+    def time_invokes(self, runs: int) -> list[float]:
         """Milliseconds, by the board's clock, of ``runs`` inferences on the present inputs."""
         __tracebackhide__ = True
         times: list[float] = []
-        while (left := warmup + runs - len(times)) > 0:
+        while (left := runs - len(times)) > 0:
             batch = self._call(
                 "time",
                 left,
@@ -158,7 +158,7 @@ class Runner:
             self._tensors.details.pop("outputs", None)
             self._ran(None, batch[0], len(batch))
             times += batch
-        return times[warmup:]
+        return times
 
     @property
     def output(self) -> str:

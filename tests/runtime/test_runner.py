@@ -154,11 +154,11 @@ def test_reset_state_starts_again(agent, public_model, name):
     assert [each.fresh for each in seen] == [True, False, True, was_reset]
 
 
-def test_timing_is_the_boards_and_leaves_warm_up_out(agent):
+def test_each_inference_is_timed_on_the_board(agent):
     with opened(agent, invoke="time.sleep(0.5 if calls <= 2 else 0.002)") as interpreter:
-        times = interpreter.time_invokes(9, warmup=2)
-    assert len(times) == 9 and interpreter.invocations == 11
-    assert 2 <= min(times) < 500 <= interpreter.first_ms
+        times = interpreter.time_invokes(11)
+    assert len(times) == interpreter.invocations == 11
+    assert 2 <= min(times) < 500 <= times[0] == interpreter.first_ms
 
 
 @pytest.mark.parametrize(("batch", "lost"), [(1, 0), (2, 0), (3, 1)])
