@@ -36,3 +36,12 @@ def percent(ratio: float) -> str:
         if ratio in (0, 1) or float(text) not in (0, 100):
             break
     return f"{text}%"
+
+
+def shortened(text: str, limit: int) -> str:
+    """At most ``limit`` characters: the start and the end, around a count of those left out."""
+    if len(text) <= limit:
+        return text
+    gap = "\n[{} characters left out]\n"
+    half = (limit - len(gap.format(len(text)))) // 2
+    return f"{text[:half]}{gap.format(len(text) - 2 * half)}{text[len(text) - half :]}"

@@ -171,7 +171,7 @@ class Boards:
 
     def kind_of(self, item: pytest.Item) -> str | None:
         """The kind of board that a test asks for, by a fixture or a marker."""
-        if KIND not in getattr(item, "fixturenames", ()) and not markers.has_any(item):
+        if KIND not in getattr(item, "fixturenames", ()) and not markers.ours(item):
             return None
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         return str(parameters.get(KIND) or next(iter(self.name2kind)))
@@ -188,7 +188,7 @@ class Boards:
     @pytest.hookimpl(tryfirst=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> None:
         if len(self.name2kind) > 1:
-            if KIND not in metafunc.fixturenames and markers.has_any(metafunc.definition):
+            if KIND not in metafunc.fixturenames and markers.ours(metafunc.definition):
                 metafunc.fixturenames.append(KIND)
             if KIND in metafunc.fixturenames:
                 metafunc.parametrize(KIND, list(self.name2kind), indirect=True, scope="session")

@@ -115,8 +115,19 @@ def declare(config: pytest.Config) -> None:
         config.addinivalue_line("markers", f"{call}: {function.__doc__}")
 
 
-def has_any(node: pytest.Item) -> bool:
-    return any(mark.name in _CHECKS for mark in node.iter_markers())
+def ours(item: pytest.Item) -> list[pytest.Mark]:
+    return [mark for mark in item.iter_markers() if mark.name in _CHECKS]
+
+
+def refuse_late(item: pytest.Item, in_effect: Sequence[pytest.Mark]) -> None:
+    """A marker that a fixture or the test itself adds would be no gate."""
+    __tracebackhide__ = True
+    for mark in ours(item):
+        if not any(mark is other for other in in_effect):
+            raise UsageError(
+                f"{mark.name} was added after the test had started, too late to take effect. "
+                "Use a decorator, pytest.param(marks=...) or pytest_collection_modifyitems."
+            )
 
 
 def check(item: pytest.Item) -> None:
@@ -132,6 +143,17 @@ def check(item: pytest.Item) -> None:
                 _check_board_names(item.config, mark.args)
         except UsageError as error:
             raise UsageError(f"{mark.name}: {error}") from None
+    _refuse_rival_parity(item)
+
+
+def _refuse_rival_parity(item: pytest.Item) -> None:
+    """A test's parity markers make one comparison, so of two values one would be dropped."""
+    for level, marks in _by_level(item, "requires_parity").items():
+        names = [name for mark in marks for name in _arguments(mark)]
+        twice = next((name for name in names if names.count(name) > 1), None)
+        # A class also carries its bases' markers, which its own override.
+        if twice and not isinstance(level, pytest.Class):
+            raise UsageError(f"requires_parity: two markers set {twice}; parametrize the test")
 
 
 def _refuse_misspelling(config: pytest.Config, name: str) -> None:
@@ -183,17 +205,19 @@ def _check_board_names(config: pytest.Config, names: Sequence[str]) -> None:
             )
 
 
-def requirements(item: pytest.Item, name: str) -> tuple[dict[str, Any], ...]:
-    """The arguments of each marker ``name``, less those that a closer marker sets.
-
-    A parameter is closer than its function, that than its class, and that than its module.
-    """
+def _by_level(item: pytest.Item, name: str) -> dict[object, list[pytest.Mark]]:
+    """The markers ``name``, closest first: a parameter's, its function's, class's and module's."""
     of_parameters = [id(mark) for mark in getattr(getattr(item, "callspec", None), "marks", ())]
     level2marks: dict[object, list[pytest.Mark]] = {"parameter": []}
     for node, mark in item.iter_markers_with_node(name):
         level2marks.setdefault("parameter" if id(mark) in of_parameters else node, []).append(mark)
+    return level2marks
+
+
+def requirements(item: pytest.Item, name: str) -> tuple[dict[str, Any], ...]:
+    """The arguments of each marker ``name``, less those that a closer marker sets."""
     found: list[dict[str, Any]] = []
-    for marks in level2marks.values():
+    for marks in _by_level(item, name).values():
         taken = {key for arguments in found for key in arguments} - {"by"}
         found += [
             {key: value for key, value in _arguments(mark).items() if key not in taken}

@@ -35,7 +35,7 @@ class NoBoard:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
-        if KIND in getattr(item, "fixturenames", ()) or markers.has_any(item):
+        if KIND in getattr(item, "fixturenames", ()) or markers.ours(item):
             self.board()
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Generator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -20,6 +20,7 @@ from pytest_npu.report.baseline import Baseline
 if TYPE_CHECKING:
     from pytest_npu.session.board import Board
     from pytest_npu.session.verdict import Requirements
+    from pytest_npu.session.watch import Evidence
 
 #: How a test ends, short of an interrupt.
 _ENDINGS = (Exception, pytest.fail.Exception, pytest.skip.Exception)
@@ -35,6 +36,8 @@ class _Test:
     #: Why it has no board.
     error: BaseException | None = None
     requirements: Requirements | None = None
+    #: Our markers, as they were when they took effect.
+    marks: list[pytest.Mark] = field(default_factory=list)
     entry: dict[str, Any] | None = None
 
 
@@ -109,6 +112,7 @@ class Runner:
         assert test.board
         if test.requirements is None:
             item = test.item
+            test.marks = markers.ours(item)
             faults = [name for mark in item.iter_markers("npu_fault") for name in mark.args]
             parity = markers.requirements(item, "requires_parity")
             test.requirements = verdict.Requirements(
@@ -147,7 +151,7 @@ class Runner:
             result = yield
             self._judge(test)
         except _ENDINGS as error:
-            test.entry = self._record(test, error, ask_board=True)
+            test.entry = self._record(test, error)
             if test.board and test.board.trouble:
                 item.stash.setdefault(_KILLED, error)
             raise
@@ -157,13 +161,17 @@ class Runner:
         __tracebackhide__ = True
         if test.error:
             raise test.error
+        markers.refuse_late(test.item, test.marks)
         if not (board := test.board) or not test.requirements:
             return
         from pytest_npu.session import verdict
 
-        verdict.judge(board, test.requirements, getattr(test.item, "funcargs", {}).values())
-        verdict.judge_logs(board, test.requirements, board.watch.logs())
-        test.entry = entry = self._record(test, None, ask_board=False)
+        # A conformance case measures and judges its own model, and a crash is one of its outcomes.
+        if CASE_KEY not in test.item.stash:
+            verdict.judge(board, test.requirements, getattr(test.item, "funcargs", {}).values())
+        evidence = board.watch.evidence()
+        verdict.judge_logs(board, test.requirements, evidence)
+        test.entry = entry = self._record(test, None, evidence)
         findings = self._baseline.check(entry) if self._baseline and entry else []
         if worse := [finding for finding in findings if finding.severity == "error"]:
             rows = [("board", board.info.label)]
@@ -172,7 +180,7 @@ class Runner:
             entry["findings"] += [finding.to_record() for finding in findings]
 
     def _record(
-        self, test: _Test, error: BaseException | None, *, ask_board: bool
+        self, test: _Test, error: BaseException | None, evidence: Evidence | None = None
     ) -> dict[str, Any] | None:
         if test.kind is None or not (test.board or test.error):
             return None
@@ -191,8 +199,7 @@ class Runner:
         if test.board:
             from pytest_npu.session import verdict
 
-            logs = test.board.watch.logs(ask_board=ask_board)
-            entry |= verdict.record(test.board, logs, error)
+            entry |= verdict.record(test.board, evidence or test.board.watch.evidence(), error)
         return entry
 
     @pytest.hookimpl(wrapper=True)
@@ -223,7 +230,7 @@ class Runner:
         if test is None or test.item is not item:
             return report
         if call.when == "setup" and (report.failed or hasattr(report, "wasxfail")):
-            test.entry = self._record(test, error, ask_board=True)
+            test.entry = self._record(test, error)
         if entry := test.entry:
             report.npu, test.entry = entry, None  # type: ignore[attr-defined]
             properties = junit.properties(entry)

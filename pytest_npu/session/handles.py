@@ -174,5 +174,5 @@ class NpuBoard:
         self._board.restart(lambda: rig.flash(Path(image), loader))
 
     def forgive(self) -> None:
-        """Let this test pass though it catches a failure of the board."""
+        """Let this test pass though it catches a failure of the board. Its markers still hold."""
         self._board.watch.forgiven = True

@@ -14,11 +14,14 @@ from pytest_npu.findings import Finding, describe
 from pytest_npu.session.board import Board
 from pytest_npu.session.interpreter import NpuInterpreter
 from pytest_npu.session.use import Use
-from pytest_npu.session.watch import Logs, is_proof, telling
-from pytest_npu.text import count
+from pytest_npu.session.watch import ABOUT_DELEGATION, Evidence, is_proof, telling
+from pytest_npu.text import count, shortened
 
-_LOG_CHARACTERS = 64_000
-_OF_DELEGATION = ("cpu-fallback", "low-delegation", "model-not-converted", "not-quantized")
+#: No more than the run record keeps, since pytest holds every entry until the run ends.
+_LOG_CHARACTERS = 32_000
+_NOT_FORGIVEN = "npu_board.forgive() does not waive a requires_* marker."
+#: Options of ``requires_parity`` that describe its ``inputs``, and not the test's own inferences.
+_ABOUT_INPUTS = ("inputs", "labels", "task", "expected", "max_drop", "min_score", "preprocess")
 
 
 @dataclass(frozen=True)
@@ -35,16 +38,22 @@ class Requirements:
     def marked(self) -> bool:
         return bool(self.delegation or self.latency or self.parity is not None)
 
+    @property
+    def allows_the_cpu(self) -> bool:
+        """Whether ``min_ratio=0`` holds, and no operator is wanted on the NPU all the same."""
+        return bool(self.delegation) and all(
+            wanted.get("min_ratio") == 0 and not wanted.get("on_npu") for wanted in self.delegation
+        )
+
 
 def prepare(board: Board, requirements: Requirements) -> None:
     """Have the inferences of this test heard, if they must all match the CPU."""
     if requirements.parity is not None:
-        theirs = ("inputs", "labels", "task", "expected", "max_drop", "min_score", "preprocess")
         given = requirements.parity.get("inputs") is not None
         board.watch.audit = {
             name: value
             for name, value in requirements.parity.items()
-            if name not in (theirs if given else ["inputs"])
+            if name not in (_ABOUT_INPUTS if given else ["inputs"])
         }
     for interpreter in board.interpreters:
         if isinstance(interpreter, NpuInterpreter):
@@ -63,24 +72,34 @@ def judge(board: Board, requirements: Requirements, arguments: Iterable[object])
     if caught and requirements.expects_faults and not requirements.marked:
         watch.forgiven = True
     _raise_what_was_caught(board, requirements)
-    if requirements.marked and not watch.uses() and not watch.forgiven:
-        raise CheckFailed(
-            "This test has a requirement on the NPU, but ran no model there. "
-            "Load one with the npu_interpreter fixture."
-        )
-    for use in watch.uses():
-        if not (watch.forgiven and watch.errors):
+    if requirements.marked and not watch.uses():
+        # A load that failed, and was forgiven, says why.
+        causes = [f for e in watch.errors if isinstance(e, NpuError) for f in e.findings]
+        headline = "This test has a requirement on the NPU, but ran no model there."
+        hint = _NOT_FORGIVEN if watch.errors else "Load one with the npu_interpreter fixture."
+        raise CheckFailed(describe(f"{headline} {hint}", (), telling(causes)), causes)
+    forgiven = watch.forgiven and bool(watch.errors)
+    try:
+        for use in watch.uses():
             _judge_delegation(use, requirements)
-            _judge_the_rest(use, requirements)
+            if requirements.parity is not None:
+                _judge_parity(use, requirements.parity)
+            for wanted in requirements.latency:
+                _judge_latency(use, wanted)
+    except BoardError as error:
+        if forgiven:
+            error.add_note(_NOT_FORGIVEN)
+        raise
 
 
-def judge_logs(board: Board, requirements: Requirements, logs: Logs) -> None:
+def judge_logs(board: Board, requirements: Requirements, evidence: Evidence) -> None:
     """Raise if the logs prove a failure that the runtime kept quiet about."""
     __tracebackhide__ = True
     watch = board.watch
+    # Reading the logs may have shown that the board is lost.
     _raise_what_was_caught(board, requirements)
     uses = watch.uses()
-    found = rank([*watch.findings(logs), *(f for use in uses for f in use.npu._findings)])
+    found = rank(evidence.findings)
     # A test with no model, such as one of a remote processor, may break things on purpose.
     proof = [f for f in found if is_proof(f) and (uses or f.id == "kernel-panic")]
     if proof and not watch.forgiven:
@@ -112,7 +131,7 @@ def _judge_delegation(use: Use, requirements: Requirements) -> None:
         with npu._checking() as remote:
             measure_latency(remote, None, runs=1, warmup=0)
     lost = npu._remote.partitions_lost
-    if lost and not any(wanted.get("min_ratio") == 0 for wanted in requirements.delegation):
+    if lost and not requirements.allows_the_cpu:
         finding = Finding(
             "cpu-fallback",
             "error",
@@ -123,43 +142,46 @@ def _judge_delegation(use: Use, requirements: Requirements) -> None:
         raise CheckFailed(describe(headline, npu._plan.rows, [finding]), [finding])
 
 
-def _judge_the_rest(use: Use, requirements: Requirements) -> None:
+def _judge_parity(use: Use, wanted: Mapping[str, Any]) -> None:
     __tracebackhide__ = True
     npu = use.npu
-    if requirements.parity is not None:
+    _reload_if_closed(npu)
+    with npu._checking():
+        parity = npu._audit().finish()
+    use.add_parity(parity)
+    npu._require(parity)
+    if wanted.get("inputs") is not None:
+        npu.assert_parity(**wanted)
+
+
+def _judge_latency(use: Use, wanted: Mapping[str, Any]) -> None:
+    __tracebackhide__ = True
+    npu = use.npu
+    cpu = wanted.get("min_speedup") is not None
+    if use.latency is None or (cpu and use.latency.speedup is None):
         _reload_if_closed(npu)
-        with npu._checking():
-            parity = npu._audit().finish()
-        use.add_parity(parity)
-        npu._require(parity)
-        if requirements.parity.get("inputs") is not None:
-            npu.assert_parity(**requirements.parity)
-    for wanted in requirements.latency:
-        cpu = wanted.get("min_speedup") is not None
-        if use.latency is None or (cpu and use.latency.speedup is None):
-            _reload_if_closed(npu)
-            npu.benchmark(cpu=cpu)
-        assert use.latency
-        limits = {name: wanted.get(name) for name in ("max_ms", "min_speedup")}
-        judge_latency(use.latency, **limits, rows=npu._plan.rows)
+        npu.benchmark(cpu=cpu)
+    assert use.latency
+    limits = {name: wanted.get(name) for name in ("max_ms", "min_speedup")}
+    judge_latency(use.latency, **limits, rows=npu._plan.rows)
 
 
 def _reload_if_closed(npu: NpuInterpreter) -> None:
     npu._may_reload = npu._may_reload or npu._remote.closed
 
 
-def record(board: Board, logs: Logs, error: BaseException | None) -> dict[str, Any]:
+def record(board: Board, evidence: Evidence, error: BaseException | None) -> dict[str, Any]:
     """The board's part of a test's entry in the run record."""
     watch = board.watch
     uses = watch.uses()
     raised = list(error.findings) if isinstance(error, NpuError) else []
-    seen = [*watch.findings(logs), *(finding for use in uses for finding in use.npu._findings)]
+    logs, seen = evidence.logs, list(evidence.findings)
     if error is None:
         # The graph has cleared what a log only suggests.
         seen = [f for f in seen if is_proof(f) or f.severity != "error" or f.id == "unrecognised"]
-    elif any(finding.id in _OF_DELEGATION for finding in raised):
+    elif any(finding.id in ABOUT_DELEGATION for finding in raised):
         # The graph has given the cause, where a log can only guess at it.
-        seen = [finding for finding in seen if finding.id not in _OF_DELEGATION]
+        seen = [finding for finding in seen if finding.id not in ABOUT_DELEGATION]
     elif not isinstance(error, BoardError):
         for use in uses:
             try:
@@ -168,18 +190,11 @@ def record(board: Board, logs: Logs, error: BaseException | None) -> dict[str, A
                 seen += fallback.findings
     known = {finding.id for finding in raised}
     findings = [*raised, *(f for f in rank(seen) if f.id not in known and f.id != "harmless")]
-    evidence = watch.kernel_evidence(logs) if uses else []
+    confirmation = watch.kernel_evidence(logs) if uses else []
     return {
         "board": board.info.to_record(),
         "unit": board.rig.name,
         "findings": [finding.to_record() for finding in findings],
-        "logs": {name: _shortened(text) for name, text in vars(logs).items()},
-        "models": [use.to_record(evidence) for use in uses],
+        "logs": {name: shortened(text, _LOG_CHARACTERS) for name, text in vars(logs).items()},
+        "models": [use.to_record(confirmation) for use in uses],
     }
-
-
-def _shortened(text: str) -> str:
-    half = _LOG_CHARACTERS // 2
-    if len(text) <= _LOG_CHARACTERS:
-        return text
-    return f"{text[:half]}\n[{len(text) - 2 * half} characters left out]\n{text[-half:]}"

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from pytest_npu.session.board import Board
     from pytest_npu.session.interpreter import NpuInterpreter
 
+ABOUT_DELEGATION = ("cpu-fallback", "low-delegation", "model-not-converted", "not-quantized")
 #: The graph has the last word on delegation, and an unknown message alone proves no failure.
 _NOT_PROOF = ("unrecognised", "cpu-fallback", "low-delegation", "model-not-converted")
 _BOARD_LOST = Finding(
@@ -38,6 +39,14 @@ class Logs:
     output: str
     kernel: str
     console: str
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A test's logs, with what they mean and what its models said as they were loaded."""
+
+    logs: Logs
+    findings: tuple[Finding, ...]
 
 
 class Watch:
@@ -107,10 +116,9 @@ class Watch:
         self._kernel += lines
         self._kernel_whole &= whole
 
-    def logs(self, *, ask_board: bool = True) -> Logs:
+    def logs(self) -> Logs:
         """Everything printed during the test so far."""
-        if ask_board:
-            self._read_kernel()
+        self._read_kernel()
         for remote in self._remotes:
             if remote.options.delegate:
                 self._npu_output += remote.take_output()
@@ -138,6 +146,11 @@ class Watch:
         if any(finding.id == "kernel-panic" for finding in found):
             self._board.trouble = self._board.trouble or "kernel-panic"
         return found
+
+    def evidence(self) -> Evidence:
+        logs = self.logs()
+        of_loading = (finding for use in self.uses() for finding in use.npu._findings)
+        return Evidence(logs, (*self.findings(logs), *of_loading))
 
     def kernel_evidence(self, logs: Logs) -> list[str]:
         board, counters = self._board, self._counters

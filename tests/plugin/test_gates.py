@@ -185,6 +185,79 @@ def test_a_failure_that_the_application_swallows_is_no_pass(project):
     assert "npu_board.forgive()" in texts["test_failed_all_the_same"]
 
 
+def test_forgiving_waives_no_requirement(project):
+    project.tests(
+        """
+        from pytest_npu import NpuError
+
+        @pytest.fixture
+        def crash(npu_interpreter, npu_board, _npu_kind):
+            def crash(then):
+                npu_board.forgive()
+                npu = npu_interpreter(MODEL)
+                _npu_kind.rig.set_faults(["segfault"])
+                with pytest.raises(NpuError):
+                    npu.run(*zeros(npu))
+                _npu_kind.rig.set_faults(then)
+            yield crash
+            _npu_kind.rig.set_faults([])
+
+        @requires_delegation(min_ratio=0.9)
+        @requires_parity
+        @requires_latency(max_ms=5000)
+        def test_passed_once_the_board_has_recovered(crash): crash([])
+        @requires_delegation(min_ratio=1)
+        def test_failed_on_its_share(crash): crash([])
+        @requires_delegation
+        def test_failed_with_no_inference(crash): crash(["segfault"])
+        @requires_parity
+        def test_failed_on_wrong_numbers(crash): crash(["zero-output"])
+        @requires_latency(max_ms=10)
+        def test_failed_when_slow(crash): crash(["latency:20"])
+        @npu_fault("kernel-panic")
+        @requires_delegation
+        def test_failed_on_a_dead_board(npu_interpreter, npu_board):
+            npu_board.forgive()
+            npu = npu_interpreter(MODEL)
+            with pytest.raises(NpuError):
+                npu.run(*zeros(npu))
+        @requires_delegation
+        def test_failed_with_no_model(npu_board): npu_board.forgive()
+        @npu_fault("delegate-missing")
+        @requires_delegation
+        def test_failed_with_no_load(npu_interpreter, npu_board):
+            npu_board.forgive()
+            with pytest.raises(NpuError):
+                npu_interpreter(MODEL)
+        """
+    )
+    texts = by_name(project.run(*SIM))
+    for name, words in {
+        "on_its_share": ["low-delegation"],
+        "with_no_inference": ["runtime-crash", "does not waive"],
+        "on_wrong_numbers": ["parity-mismatch"],
+        "when_slow": ["too-slow"],
+        "on_a_dead_board": ["kernel-panic", "does not waive"],
+        "with_no_model": ["ran no model"],
+        "with_no_load": ["delegate-missing", "does not waive"],
+    }.items():
+        assert [word for word in words if word not in texts[f"test_failed_{name}"]] == [], name
+
+
+def test_a_marker_that_comes_too_late_is_no_pass(project):
+    project.tests(
+        """
+        @pytest.fixture
+        def strict(request): request.applymarker(requires_delegation(min_ratio=1))
+        def test_failed_by_a_fixture(strict, npu_interpreter): npu_interpreter(MODEL)
+        def test_failed_with_no_board(request): request.applymarker(requires_parity)
+        def test_passed_with_anothers(request, npu_board): request.applymarker("filterwarnings")
+        """
+    )
+    texts = by_name(project.run(*SIM))
+    assert "requires_delegation was added after the test" in texts["test_failed_by_a_fixture"]
+
+
 def test_a_model_that_outlives_its_test(project):
     project.tests(
         """

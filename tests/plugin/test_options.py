@@ -60,6 +60,7 @@ def test_wrong_marker_arguments_are_errors_at_collection(project):
         "requires_delegation(by='work')": "'ops' or 'macs'",
         "requires_parity(max_step=1)": "Did you mean 'max_steps'",
         "pytest.mark.requires_delegaton": "Did you mean 'requires_delegation'",
+        "requires_parity('a.npy')\n@requires_parity('b.npy')": "two markers set inputs",
         "requires_latency()": "give max_ms",
         "requires_latency(max_ms=float('nan'))": "above 0",
         "only_on('imx59')": "'imx59' is no known SoC",

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import shutil
-from dataclasses import replace
 
 import pytest
 from ai_edge_litert.interpreter import Interpreter
@@ -15,10 +14,12 @@ from pytest_npu.board.kernel_log import Snapshot
 from pytest_npu.board.remoteproc import RemoteprocError
 from pytest_npu.board.rig import Request
 from pytest_npu.findings import Finding
+from pytest_npu.report.recorder import read_entry
 from pytest_npu.session import verdict
 from pytest_npu.session.connect import open_board
 from pytest_npu.session.lease import Busy, Lease
 from pytest_npu.session.settings import Settings
+from pytest_npu.session.watch import Evidence, Logs
 
 
 @pytest.fixture
@@ -67,7 +68,7 @@ def test_commands_and_files(board, tmp_path):
 
 def test_the_kernels_evidence_is_recorded_only_for_a_model_that_ran(board):
     def evidence():
-        return verdict.record(board, board.watch.logs(), None)["models"][0]["kernel_evidence"]
+        return verdict.record(board, board.watch.evidence(), None)["models"][0]["kernel_evidence"]
 
     npu = board.interpreter(DIGITS)
     assert evidence() == []
@@ -92,19 +93,32 @@ def test_a_failed_comparison_is_not_hidden_by_a_later_pass(board):
     assert board.watch.use(npu).to_record([])["parity"]["status"] == "failed"
 
 
-def test_work_that_left_the_npu_after_loading_fails(board):
+@pytest.mark.parametrize(
+    "wanted",
+    [(), ({"min_ratio": 0, "on_npu": ["CONV_2D"]},), ({"min_ratio": 0}, {"min_ratio": 0.9})],
+)
+def test_work_that_left_the_npu_after_loading_fails_unless_that_is_allowed(board, wanted):
     board.interpreter(DIGITS)._remote.partitions_lost = 1
+    verdict.judge(board, verdict.Requirements(({"min_ratio": 0},)), ())
     with pytest.raises(CheckFailed, match="1 NPU partition ran on the CPU"):
-        verdict.judge(board, verdict.Requirements(), ())
+        verdict.judge(board, verdict.Requirements(wanted), ())
 
 
 def test_an_error_that_only_the_kernel_logged_fails(board):
     board.interpreter(DIGITS)
-    logs = board.watch.logs()
-    verdict.judge_logs(board, verdict.Requirements(), logs)
-    crash = "remoteproc remoteproc0: crash detected in neutron-rproc: type watchdog\n"
+    verdict.judge_logs(board, verdict.Requirements(), board.watch.evidence())
+    board.rig.machine.kernel.log(
+        "remoteproc remoteproc0: crash detected in neutron-rproc: type watchdog"
+    )
     with pytest.raises(CheckFailed, match="remoteproc-crash"):
-        verdict.judge_logs(board, verdict.Requirements(), replace(logs, kernel=crash))
+        verdict.judge_logs(board, verdict.Requirements(), board.watch.evidence())
+
+
+def test_a_long_log_is_cut_once_so_that_the_record_counts_what_is_left_out(board):
+    evidence = Evidence(Logs("#" * 100_000, "", ""), ())
+    entry = {"key": "test", **verdict.record(board, evidence, None)}
+    kept = read_entry(entry, {})[1].logs["output"]
+    assert f"[{100_000 - kept.count('#')} characters left out]" in kept
 
 
 def test_health_needs_the_kernel_log_or_a_console(board, monkeypatch):

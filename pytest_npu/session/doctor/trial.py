@@ -17,7 +17,7 @@ from pytest_npu.findings import Finding
 from pytest_npu.model import Model
 from pytest_npu.model.probe import probe_model
 from pytest_npu.session.doctor.result import Step
-from pytest_npu.session.watch import is_proof
+from pytest_npu.session.watch import ABOUT_DELEGATION, is_proof
 from pytest_npu.stacks import compiler_of
 
 if TYPE_CHECKING:
@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 STEPS = ("load", "delegation", "inference", "parity")
 _SAMPLES = 4
 _SHIPPED_TRIES = 3
-_ABOUT_DELEGATION = ("model-not-converted", "not-quantized", "cpu-fallback", "low-delegation")
 
 
 def trial(board: Board, model: Model | None, source: Model | None) -> list[Step]:
@@ -88,7 +87,7 @@ def _telling(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     return tuple(
         finding if is_proof(finding) else replace(finding, severity="warning")
         for finding in findings
-        if finding.severity != "note" and finding.id not in _ABOUT_DELEGATION
+        if finding.severity != "note" and finding.id not in ABOUT_DELEGATION
     )
 
 
