@@ -50,7 +50,7 @@ class Case:
         """Seeded inputs over the whole range of each type; ``None`` where floats have no range."""
         graph, random = model.subgraphs[0], _random(self.id)
         inputs = [graph.tensors[index] for index in graph.inputs]
-        if not all(tensor.scales for tensor in inputs):
+        if not all(tensor.scales and "INT" in tensor.type_name for tensor in inputs):
             return None
 
         def draw(tensor: Tensor, noise: float, gain: float) -> NDArray[Any]:

@@ -13,17 +13,10 @@ from filelock import FileLock
 
 from pytest_npu.errors import UsageError
 from pytest_npu.files import MIB, cache_dir, read_text, write_atomically
+from pytest_npu.report.wording import CASE_OUTCOMES
 from pytest_npu.text import printable, suggest
 
 RIGHT, CPU, WRONG, CRASH, INCONCLUSIVE = "npu-right", "cpu", "npu-wrong", "crash", "inconclusive"
-#: Each outcome, as people read it.
-OUTCOMES = {
-    RIGHT: "NPU and right",
-    CPU: "CPU",
-    WRONG: "NPU and wrong",
-    CRASH: "crash",
-    INCONCLUSIVE: "inconclusive",
-}
 FAILURES = (WRONG, CRASH, INCONCLUSIVE)
 
 VERSION = 1
@@ -120,8 +113,8 @@ def _parse(number: int, line: str) -> Entry | None:
         if words[1] != str(VERSION):
             raise ValueError(f"this pytest-npu reads version {VERSION}, not {words[1][:20]}")
     elif len(words) == 3:
-        if words[2] not in OUTCOMES:
-            hint = suggest(words[2][:40], OUTCOMES) or f" Known: {', '.join(OUTCOMES)}."
+        if words[2] not in CASE_OUTCOMES:
+            hint = suggest(words[2][:40], CASE_OUTCOMES) or f" Known: {', '.join(CASE_OUTCOMES)}."
             raise ValueError(f"unknown outcome {words[2][:40]!r}.{hint}")
         return Entry(number, *words)
     elif words:

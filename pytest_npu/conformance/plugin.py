@@ -11,7 +11,7 @@ import pytest
 
 from pytest_npu.conformance import expectations
 from pytest_npu.conformance.cases import Case, choose_cases
-from pytest_npu.conformance.expectations import CPU, CRASH, Expectations
+from pytest_npu.conformance.expectations import INCONCLUSIVE, RIGHT, WRONG, Expectations
 from pytest_npu.errors import UsageError
 from pytest_npu.report.output import check_writable
 from pytest_npu.text import count, printable
@@ -56,14 +56,27 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--conformance-expected")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
     try:
+        _leave_out_the_project(config)
         config.stash[SETUP] = setup = Setup.from_config(config)
     except UsageError as error:
         raise pytest.UsageError(str(error)) from None
     config.pluginmanager.register(FirstError())
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(Gates(config, setup))
+
+
+def _leave_out_the_project(config: pytest.Config) -> None:
+    """Drop what ``addopts`` says of its models and baseline, as ``launch`` does for ini keys."""
+    typed = {word.partition("=")[0] for word in config.invocation_params.args}
+    for name in ("npu_models", "npu_baseline", "npu_update_baseline"):
+        if (flag := f"--{name.replace('_', '-')}") in typed:
+            raise UsageError(
+                f"conformance takes no {flag}: it has --expected FILE and --model FILE"
+            )
+        setattr(config.option, name, None)
 
 
 def pytest_pycollect_makemodule(
@@ -126,18 +139,22 @@ class Gates:
         if any(self._config.getoption(name) for name in ("collectonly", "setuponly", "setupplan")):
             return result
         boards = {board for board, _ in self._outcomes}
-        alive = {board for (board, _), got in self._outcomes.items() if got not in (CPU, CRASH)}
+        alive = {board for (board, _), got in self._outcomes.items() if got in (RIGHT, WRONG)}
+        unsure = {board for (board, _), got in self._outcomes.items() if got == INCONCLUSIVE}
         for board in sorted(boards - alive - self._lost):
+            how = " with a conclusive result" if board in unsure else ""
             self._fail(
                 f"some_case_ran_on_the_npu[{board}]",
-                f"No case ran on the NPU of {board}. If it should take one of these operators, "
-                "`pytest-npu doctor` says why it does not; it may need --npu-convert.",
+                f"No case ran on the NPU of {board}{how}. If it should take one of these "
+                "operators, `pytest-npu doctor` says why it does not; it may need --npu-convert.",
             )
         if not boards and session.testscollected and not session.testsfailed:
             self._fail("some_case_ran_on_the_npu", "No case ran on the NPU: all were skipped.")
         if expected := self._setup.expected:
             if self._setup.update:
                 self._update(expected.path, alive)
+            else:
+                self._note_unlisted(expected, boards)
             self._note_unused(expected, boards)
         return result
 
@@ -159,6 +176,10 @@ class Gates:
             self._fail("update_expected", f"Could not write {path}: {error}")
         else:
             self._notes.append(f"{count(changes, 'line')} written to {path}")
+
+    def _note_unlisted(self, expected: Expectations, boards: set[str]) -> None:
+        for board in sorted(boards - {entry.board for entry in expected.entries}):
+            self._notes.append(f"{expected.path} has no line for {board}.")
 
     def _note_unused(self, expected: Expectations, boards: set[str]) -> None:
         option = self._config.option

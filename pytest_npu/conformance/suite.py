@@ -8,12 +8,13 @@ import pytest
 
 from pytest_npu.conformance import CASE_KEY
 from pytest_npu.conformance.cases import Case
-from pytest_npu.conformance.expectations import FAILURES, OUTCOMES
+from pytest_npu.conformance.expectations import FAILURES
 from pytest_npu.conformance.plugin import SETUP
 from pytest_npu.conformance.trial import Bench
 from pytest_npu.errors import CheckFailed
 from pytest_npu.files import write_atomically
 from pytest_npu.findings import describe
+from pytest_npu.report.wording import CASE_OUTCOMES
 from pytest_npu.session.board import Board
 
 
@@ -59,14 +60,14 @@ def test_operator(
         "expected": expected,
     }
 
-    failed, words = result.outcome in FAILURES, OUTCOMES[result.outcome]
+    failed, words = result.outcome in FAILURES, CASE_OUTCOMES[result.outcome]
     if setup.update or result.outcome == expected or not (failed or expected):
         if failed:
             pytest.xfail(f"{words}: {result.detail}")
         return
     headline, rows = f"{case.id}: {words}.", [("detail", "" if failed else result.detail)]
     if entry and setup.expected:
-        headline = f"{case.id}: {words}, but expected: {OUTCOMES[entry.outcome]}."
+        headline = f"{case.id}: {words}, but expected: {CASE_OUTCOMES[entry.outcome]}."
         rows += [("listed", f"{setup.expected.path}, line {entry.line}")]
         rows += [("remedy", "if the change is welcome, run again with --update-expected")]
     if failed:

@@ -9,8 +9,7 @@ from typing import Any
 from pytest_npu.errors import UsageError
 from pytest_npu.report.compare import Change, Limits, changes, figures_of, pair
 from pytest_npu.report.record import Result, Run
-from pytest_npu.report.tables import CASE_OUTCOMES, case_outcome
-from pytest_npu.report.wording import SIMULATED, listed, one_line
+from pytest_npu.report.wording import CASE_OUTCOMES, SIMULATED, case_outcome, listed, one_line
 from pytest_npu.text import count
 
 _TRENDS = {"worse": "Regressions", "unsure": "Not certain", "better": "Improvements"}
@@ -149,10 +148,11 @@ def _verdicts(old: Result, new: Result) -> Iterator[Change]:
     if old.conformance and new.conformance and old.conformance.outcome != new.conformance.outcome:
         outcomes = old.conformance.outcome, new.conformance.outcome
         order = list(CASE_OUTCOMES)
-        was, now = (order.index(word) if word in order else 1.5 for word in outcomes)
+        was, now = (order.index(word) if word in order else 0 for word in outcomes)
         words = map(case_outcome, outcomes)
         text = "{} went from '{}' to '{}'".format(new.conformance.operator, *words)
-        yield Change("conformance", "worse" if now < was else "better", text, abs(now - was))
+        trend = "worse" if now < was else "unsure" if outcomes[1] == "inconclusive" else "better"
+        yield Change("conformance", trend, text, abs(now - was))
     elif old.red != new.red:
         causes = dict.fromkeys(f.id for f in new.findings if f.severity == "error")
         why = "a lab error" if new.lab_error else ", ".join(causes)

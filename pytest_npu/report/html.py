@@ -59,7 +59,7 @@ def _template() -> Template:
         "listed": wording.listed,
         "percent": percent,
         "counted": count,
-        "case_outcome": tables.case_outcome,
+        "case_outcome": wording.case_outcome,
     }
     environment.globals |= {
         "draw": picture.draw,

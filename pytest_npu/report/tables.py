@@ -13,13 +13,8 @@ from pytest_npu.stacks.kernel import shows_work
 from pytest_npu.text import count, percent
 
 MODEL_HEADS = ("model", "NPU ops", "MACs", "parts", "parity", "latency", "vs CPU", "tests")
-#: The conformance outcomes, worst first, as people read them.
-CASE_OUTCOMES = {
-    "crash": "crash",
-    "npu-wrong": "NPU and wrong",
-    "cpu": "CPU",
-    "npu-right": "NPU and right",
-}
+#: The outcomes that have a column even when no case met them.
+_USUAL_OUTCOMES = ("npu-right", "cpu", "npu-wrong", "crash")
 #: Makes foreign text safe inside a sentence.
 Quote = Callable[[str], str]
 _PARITY_RANK = {"failed": 2, "inconclusive": 1}
@@ -139,11 +134,12 @@ class Support:
     def outcomes(self) -> list[str]:
         """The four usual ones, best first, then any other that was met."""
         met = {case.outcome for cases in self.operator2cases.values() for case in cases}
-        return [*reversed(CASE_OUTCOMES), *sorted(met - CASE_OUTCOMES.keys())]
+        return [*_USUAL_OUTCOMES, *sorted(met.difference(_USUAL_OUTCOMES))]
 
     @property
     def heads(self) -> tuple[str, ...]:
-        return ("operator", *map(case_outcome, self.outcomes), "on the NPU and always right for")
+        outcomes = map(wording.case_outcome, self.outcomes)
+        return ("operator", *outcomes, "on the NPU and always right for")
 
     @property
     def rows(self) -> list[tuple[str, ...]]:
@@ -158,10 +154,6 @@ class Support:
             rows.append((operator, *numbers, (sound or "-") if flawed else "every case"))
         totals = (str(total[outcome]) for outcome in outcomes)
         return [*rows, (f"all {count(total.total(), 'case')}", *totals, "")]
-
-
-def case_outcome(outcome: str) -> str:
-    return CASE_OUTCOMES.get(outcome, outcome)
 
 
 def support(run: Run) -> dict[str, Support]:

@@ -7,6 +7,18 @@ from collections.abc import Sequence
 from pytest_npu.text import printable
 
 SIMULATED = "SIMULATED: the timings say nothing about silicon"
+#: The outcomes of a conformance case, worst first, as people read them.
+CASE_OUTCOMES = {
+    "crash": "crash",
+    "npu-wrong": "NPU and wrong",
+    "inconclusive": "inconclusive",
+    "cpu": "CPU",
+    "npu-right": "NPU and right",
+}
+
+
+def case_outcome(outcome: str) -> str:
+    return CASE_OUTCOMES.get(outcome, outcome)
 
 
 def one_line(text: str) -> str:

@@ -13,6 +13,7 @@ from pytest_npu.conformance.cases import _pairwise, choose_cases, generated_case
 from pytest_npu.conformance.recipes import RECIPES
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Model
+from pytest_npu.model.build import GraphBuilder
 from pytest_npu.stacks import compiler_of
 
 VELA = """
@@ -114,6 +115,16 @@ def test_a_model_is_cut_into_its_operators():
         assert any((first != other).any() for other in others), case.id
     quick = choose_cases([str(DIGITS)], ["conv_2d", "ADD"], quick=True)
     assert [case.id for case in quick] == ["CONV_2D-digits_int8-op0", "ADD-digits_int8-op3"]
+
+
+def test_a_float_input_with_a_leftover_scale_has_no_range(tmp_path):
+    graph = GraphBuilder()
+    source = graph.input((1, 16), "float32", scale=0.1)
+    model = graph.build(graph.op("TANH", [source], graph.tensor((1, 16), "float32")))
+    (tmp_path / "net.tflite").write_bytes(model.data)
+    (case,) = choose_cases([str(tmp_path / "net.tflite")], [], quick=False)
+    assert not case.obstacle
+    assert case.samples(case.build()) is None
 
 
 def test_a_trained_layer_gets_inputs_that_do_not_saturate_it(public_model):

@@ -164,6 +164,28 @@ def test_a_case_that_a_dead_npu_would_pass_is_not_called_right(conformance, pyte
     assert result.ret == 1
     assert result.table == {("ADD", "inconclusive"): 1}
 
+    pytester.makefile(".txt", expected="sim-imx95 * inconclusive")
+    excused = conformance("--board=sim-imx95", "--model=flat.tflite", "--expected=expected.txt")
+    assert excused.ret == 1
+    assert "No case ran on the NPU of sim-imx95 with a conclusive result" in excused.text
+
+
+def test_a_file_with_no_line_for_the_board_is_pointed_out(conformance, pytester):
+    pytester.makefile(".txt", expected="sim_imx95 ADD-* npu-right")
+    result = conformance("--board=sim-imx95", "--expected=expected.txt", *quick("ADD"))
+    assert result.ret == 0
+    result.stdout.fnmatch_lines(["*expected.txt has no line for sim-imx95."])
+
+
+def test_the_projects_models_and_baseline_are_left_out_of_addopts_too(conformance, pytester):
+    (pytester.path / "net.tflite").write_bytes(DIGITS.read_bytes())
+    pytester.makeini(
+        "[pytest]\naddopts = --npu-models=*.tflite --npu-baseline=base.json --npu-update-baseline"
+    )
+    result = conformance("--board=sim-imx95", "-n1", *quick("ADD"))
+    result.assert_outcomes(passed=2)
+    assert not (pytester.path / "base.json").exists()
+
 
 def test_a_board_that_loads_nothing_says_why_once(conformance):
     result = conformance("--board=sim-imx95", "--npu-fault=delegate-missing", *quick("ADD", "PAD"))
@@ -177,6 +199,7 @@ def test_a_board_that_loads_nothing_says_why_once(conformance):
     [
         ([], 2, "needs --board NAME"),
         (["--board=sim-imx95", "--update-expected"], 2, "needs --expected FILE"),
+        (["--board=sim-imx95", "--npu-baseline=b.json", *quick("ADD")], 2, "has --expected FILE"),
         (["--board=sim-imx95", "--model=."], 2, "is a folder"),
         (["--board=imx95-evk", *quick("ADD")], 75, "1 skipped, 1 error"),
     ],

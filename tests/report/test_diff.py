@@ -83,6 +83,13 @@ def test_conformance_cases_are_compared(diff, old, new, status):
     assert "'CPU'" in found[1]
 
 
+@pytest.mark.parametrize(
+    ("old", "heading"), [("npu-wrong", "Not certain"), ("crash", "Not certain"), ("cpu", "Regress")]
+)
+def test_a_case_that_became_inconclusive_has_not_improved(diff, old, heading):
+    assert heading in diff([case("ADD", old)], [case("ADD", "inconclusive")])[1]
+
+
 def test_tests_on_one_side_only_are_listed(diff):
     old = [entry(), entry("t::old"), entry("t::idle")]
     text = diff(old, [entry(), entry("t::new"), entry("t::idle", outcome="skipped")])[1]
