@@ -59,13 +59,6 @@ class _Tool:
     stamp: tuple[int, int]
 
 
-def can_convert(
-    stack: Stack, profile: Profile, info: BoardInfo | None, program: Program = None
-) -> bool:
-    """Whether the stack has a converter, and this host has it installed."""
-    return bool(stack.converter and _installed(stack.converter, program or profile.converter.path))
-
-
 def convert(
     model: Model, stack: Stack, profile: Profile, info: BoardInfo | None, program: Program = None
 ) -> Conversion:

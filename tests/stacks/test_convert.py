@@ -13,7 +13,7 @@ from pytest_npu.errors import ConverterError
 from pytest_npu.model import Model
 from pytest_npu.stacks import compiler_of, get_stack
 from pytest_npu.stacks import convert as converting
-from pytest_npu.stacks.convert import can_convert, convert
+from pytest_npu.stacks.convert import convert
 
 NEUTRON, IMX95 = get_stack("neutron"), load_profile("imx95-evk")
 PLAIN, CONVERTED = sketch("y = TANH(x)", name="my net.tflite"), sketch("y = NPU(x)")
@@ -51,9 +51,7 @@ def with_args(profile, *args):
 
 @pytest.mark.parametrize("name", ["neutron-converter", "neutron_compiler"])
 def test_the_converter_is_found_on_path(install, monkeypatch, name):
-    assert not can_convert(NEUTRON, IMX95, None)
     monkeypatch.setenv("PATH", str(install(f"bin/{name}").parent), prepend=os.pathsep)
-    assert can_convert(NEUTRON, IMX95, None)
     done = convert(PLAIN, NEUTRON, IMX95, None)
     assert (done.model.data, done.tool, done.version) == (CONVERTED.data, name, "2.1.3")
     assert done.model.path.name == "my_net_neutron.tflite"

@@ -130,6 +130,15 @@ def test_the_vx_delegate_on_the_gpu(faults, env, seen):
     assert all(seen in finding.evidence for finding in found)
 
 
+def test_a_hidden_device_tree_is_not_called_a_missing_npu():
+    stack, profile = get_stack("vx"), load_profile("imx8mp-evk")
+    with simulated("sim-imx8mp") as rig:
+        link = rig.bring_up()
+        assert link.run("rm -r /proc/device-tree/").returncode == 0
+        (found,) = stack.check_board(link, profile, {})
+    assert (found.id, found.severity) == ("evidence-unavailable", "error")
+
+
 def test_only_the_npus_interrupt_is_counted():
     table = """\
            CPU0       CPU1

@@ -41,12 +41,20 @@ class Vx(Stack):
         states = link.run(_READ_STATUS).stdout.replace("\0", "").split()
         if {"ok", "okay"} & set(states):
             return []
+        if not states and not link.run("test -e /proc/device-tree/compatible").ok:
+            cause = "the device tree cannot be read, so the NPU cannot be told from the GPU"
+            remedy = (
+                "a container hides /sys/firmware: run pytest outside it, with --npu-container, or "
+                "start it with --security-opt systempaths=unconfined"
+            )
+            return [Finding("evidence-unavailable", "error", cause, remedy)]
         return [
             Finding(
                 "gpu-not-npu",
                 "error",
                 "the device tree has no enabled NPU, so the VX delegate would run on the GPU",
-                "enable the NPU's node, and check that this variant of the SoC has an NPU",
+                "enable the NPU's node, and check that this variant of the i.MX 8M Plus has an "
+                "NPU. For another SoC, set `stack: generic` in the profile",
                 f"the node at 38500000 is {states[0] if states else 'absent'}",
             )
         ]
