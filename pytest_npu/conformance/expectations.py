@@ -46,9 +46,12 @@ class Expectations:
 
     @classmethod
     def load(cls, path: Path, *, missing_ok: bool = False) -> Expectations:
-        if missing_ok and not path.exists():
-            return cls(path, _NEW_FILE, ())
-        lines = tuple(read_text(path, WHAT, MAX_BYTES).rstrip("\n").split("\n"))
+        text = "" if missing_ok and not path.exists() else read_text(path, WHAT, MAX_BYTES)
+        if not text.strip():
+            if missing_ok:
+                return cls(path, _NEW_FILE, ())
+            raise UsageError(printable(f"{WHAT} {path} is empty; --update-expected fills it"))
+        lines = tuple(text.rstrip("\n").split("\n"))
         entries: dict[tuple[str, str], Entry] = {}
         for number, line in enumerate(lines, 1):
             try:

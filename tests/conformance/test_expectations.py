@@ -65,6 +65,14 @@ def test_a_missing_file_is_an_error(tmp_path):
         Expectations.load(tmp_path / "gone.txt")
 
 
+def test_an_empty_file_gates_nothing_and_is_refused_until_updated(path):
+    path.write_text("\n")
+    with pytest.raises(UsageError, match=r"expected\.txt is empty"):
+        Expectations.load(path)
+    update(path, {("evk", "ADD-a"): "cpu"})
+    assert path.read_text().splitlines()[1:] == ["version 1", "evk ADD-a cpu"]
+
+
 WORDS = st.sampled_from(["evk", "cpu", "crash", "*", "[", "[z-a]", "#", "\n", "\x1b", "version"])
 
 
