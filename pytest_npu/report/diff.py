@@ -121,6 +121,13 @@ def diff(old: Run, new: Run, limits: Limits) -> Diff:
                         lines.append(Line(name, key, model, change))
     if not compared:
         raise UsageError("the records have no test in common on one kind of board")
+    # A test that died with its worker, or that the lab gave no board, names none.
+    boardless = {test.id: test for test in new.tests if test.board is None and test.red}
+    for kind, left in before.items():
+        for key in [key for key, test in left.items() if test.id in boardless]:
+            a = left.pop(key)
+            compared += 1
+            lines += [Line(kind, key, None, change) for change in _verdicts(a, boardless[a.id])]
     lines.sort(key=lambda line: line.rank)
     removed, added = ([f"{k}: {key}" for k in left for key in left[k]] for left in (before, after))
     simulated = old.simulated or new.simulated

@@ -73,6 +73,15 @@ def test_a_test_that_no_longer_passes(diff, now, status, words):
     assert words in found[1]
 
 
+@pytest.mark.parametrize(("lab_error", "status"), [(False, 1), (True, 0)])
+def test_a_test_that_failed_with_no_board_is_still_compared(diff, lab_error, status):
+    died = entry("t::b", models=[], board=None, outcome="failed", lab_error=lab_error)
+    found, text = diff([entry("t::a"), entry("t::b")], [entry("t::a"), died])
+    assert found == status
+    assert "t::b on sim-imx95 (SIMULATED): went from passed to failed" in text
+    assert "Ran only" not in text
+
+
 @pytest.mark.parametrize(
     ("old", "new", "status"),
     [("npu-right", "cpu", 1), ("cpu", "npu-wrong", 1), ("crash", "cpu", 0)],
