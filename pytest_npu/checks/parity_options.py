@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any
@@ -75,6 +75,11 @@ def _is_reference(value: Any) -> bool:
     return isinstance(value, os.PathLike | bytes)
 
 
+def _is_series(value: Any) -> bool:
+    iterable = isinstance(value, Iterable | os.PathLike) or hasattr(value, "__getitem__")
+    return iterable and not isinstance(value, bytes) and getattr(value, "ndim", 1) > 0
+
+
 _SIZE: Rule = ("a number, 0 or more", _number(0, math.inf))
 _COUNT: Rule = ("a whole number, 1 or more", _number(1, math.inf, Integral))
 _SHARE: Rule = ("a share from 0 to 1", _number(0, 1))
@@ -100,7 +105,7 @@ _RULES: dict[str, Rule] = {
     "preprocess": ("a function", callable),
     "reference": ("'host', 'board' or the path of a .tflite model", _is_reference),
     "expected": _DATA,
-    "labels": _DATA,
+    "labels": (_DATA[0], _is_series),
     "task": (
         f"{', '.join(map(repr, TASKS))} or a function",
         lambda value: callable(value) or (isinstance(value, str) and value in TASKS),

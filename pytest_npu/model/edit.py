@@ -105,7 +105,7 @@ def cut(model: Model, inputs: Iterable[int], outputs: Iterable[int], subgraph: i
         raise ModelError("a part of a model needs at least one output")
     operators = graph.between(inputs, outputs)
     given = set(inputs)
-    for tensor in (*_fed(graph, operators), *set(outputs).intersection(graph.inputs)):
+    for tensor in (*graph.inputs_of(operators), *set(outputs).intersection(graph.inputs)):
         if tensor not in given:
             name = graph.tensors[tensor].name
             raise ModelError(f"these outputs also need tensor {tensor} ({name!r}) as an input")
@@ -128,7 +128,7 @@ def cut_operators(model: Model, operators: Iterable[int], subgraph: int = 0) -> 
         or not graph.consumers(tensor)
         or any(op.index not in chosen for op in graph.consumers(tensor))
     ]
-    return _extract(model, graph, ordered, _fed(graph, ordered), outputs)
+    return _extract(model, graph, ordered, graph.inputs_of(ordered), outputs)
 
 
 def promote(model: Model, subgraph: int) -> Model:
@@ -154,15 +154,6 @@ def _tensors(graph: Subgraph, tensors: Iterable[int]) -> list[int]:
     return unique
 
 
-def _fed(graph: Subgraph, operators: Sequence[int]) -> list[int]:
-    """The tensors that these operators read, and that the rest of the graph or its user writes."""
-    ops = [graph.operators[index] for index in operators]
-    written = {tensor for op in ops for tensor in op.outputs}
-    read = dict.fromkeys(t for op in ops for t in op.inputs if t >= 0 and t not in written)
-    given = set(graph.inputs)
-    return [tensor for tensor in read if graph.producer(tensor) or tensor in given]
-
-
 def _extract(
     model: Model, graph: Subgraph, operators: list[int], inputs: list[int], outputs: list[int]
 ) -> Model:
@@ -186,7 +177,7 @@ def _with_state(graph: Subgraph, operators: list[int], known: set[int]) -> list[
         kept.update(op.index for op in graph.operators if op.name == "CALL_ONCE")
     for filler in (op for handle in handles for op in graph.consumers(handle) if not op.outputs):
         needed = [*graph.between(known, filler.inputs), filler.index]
-        if known.issuperset(_fed(graph, needed)):
+        if known.issuperset(graph.inputs_of(needed)):
             kept.update(needed)
     return sorted(kept)
 

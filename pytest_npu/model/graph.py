@@ -136,6 +136,14 @@ class Subgraph:
                 pending.extend(op.inputs)
         return sorted(met)
 
+    def inputs_of(self, operators: Iterable[int]) -> list[int]:
+        """The tensors that these operators read, and that other operators or the user write."""
+        ops = [self.operators[index] for index in operators]
+        written = {tensor for op in ops for tensor in op.outputs}
+        read = dict.fromkeys(t for op in ops for t in op.inputs if t >= 0 and t not in written)
+        given = set(self.inputs)
+        return [tensor for tensor in read if self.producer(tensor) or tensor in given]
+
     def macs(self, op: Operator | int) -> int:
         """Multiply-accumulates in one run of an operator, at the shapes in the file."""
         return count_macs(op if isinstance(op, Operator) else self.operators[op], self.tensors)

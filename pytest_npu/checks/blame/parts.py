@@ -14,7 +14,7 @@ from pytest_npu.checks.parity.values import Sample, Values
 from pytest_npu.checks.parity.verdict import Verdict
 from pytest_npu.checks.parity_options import ParityOptions
 from pytest_npu.checks.subject import Subject
-from pytest_npu.model import Model, Subgraph
+from pytest_npu.model import Model
 from pytest_npu.model.edit import cut_operators, repair
 
 
@@ -46,14 +46,6 @@ class Part:
         )
 
 
-def boundary(graph: Subgraph, operators: Sequence[int]) -> list[int]:
-    """The tensors that these operators take from the rest, in the order of their part's inputs."""
-    ops = [graph.operators[index] for index in operators]
-    written = {index for op in ops for index in op.outputs}
-    read = dict.fromkeys(n for op in ops for n in op.inputs if n >= 0 and n not in written)
-    return [index for index in read if graph.producer(index) or index in graph.inputs]
-
-
 def try_part(
     subject: Subject,
     port: Port,
@@ -65,7 +57,7 @@ def try_part(
     source = plain = cut_operators(repair(port.source), operators, port.graph.index)
     if (shipped := editable(subject, port)) is not port.source:
         plain = cut_operators(repair(shipped), operators, port.graph.index)
-    inputs = boundary(port.graph, operators)
+    inputs = port.graph.inputs_of(operators)
     if not all(index in values for values in known for index in inputs):
         return Part(operators, source, plain, None, "it reads a tensor that holds no numbers")
     samples = [

@@ -8,10 +8,11 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from pytest_npu.checks.blame.parts import Part, boundary, reference_tensors, try_part
+from pytest_npu.checks.blame.parts import Part, reference_tensors, try_part
 from pytest_npu.checks.blame.reproducer import write_part, write_whole
 from pytest_npu.checks.blame.result import Blame, Kind
 from pytest_npu.checks.parity.check import investigate, result_of
+from pytest_npu.checks.parity.explain import explain
 from pytest_npu.checks.parity.operators import Fault, audit_operators
 from pytest_npu.checks.parity.port import Port
 from pytest_npu.checks.parity.probes import Unavailable, constants_differ
@@ -93,9 +94,8 @@ def _search(verdict: Verdict) -> _Found:
     trial, graph = verdict.trial, verdict.trial.port.graph
     if verdict.audit and verdict.audit.faults:
         return _operator(trial.subject, trial.port, graph, verdict.audit.faults)
-    wrong = [breach.index for breach in verdict.breaches if breach.index is not None]
     # The wrong tensor with the least behind it leaves the least to search.
-    tensor = min(wrong or graph.outputs, key=lambda index: len(graph.between((), [index])))
+    tensor = min(verdict.wrong_tensors, key=lambda index: len(graph.between((), [index])))
     operators = graph.between((), [tensor]) or [op.index for op in graph.operators]
     if verdict.reproduced() and not trial.unstable:
         headline = "No operator is wrong by itself: each is within rounding, and that builds up"
@@ -157,7 +157,7 @@ def _bisect(verdict: Verdict, operators: list[int], tensor: int) -> _Found:
         nonlocal smallest, problem
         trial.subject.say(f"blame: trying operators {chosen[0]} to {chosen[-1]}")
         try:
-            known = reference_tensors(trial.port, samples, boundary(trial.port.graph, chosen))
+            known = reference_tensors(trial.port, samples, trial.port.graph.inputs_of(chosen))
             part = try_part(trial.subject, trial.port, chosen, known)
         except (ModelError, NoReference) as error:
             problem = str(error)
@@ -220,4 +220,4 @@ def _conclude(verdict: Verdict, found: _Found, loads: _Loads) -> Blame:
     ]
     place = graph.index, ops[0].index, ops[0].name, ops[-1].index
     message = describe(f"{found.headline}.", rows)
-    return Blame(*place, found.kind, name, path, loads.count, message, verdict.result())
+    return Blame(*place, found.kind, name, path, loads.count, message, explain(verdict))

@@ -7,13 +7,15 @@ from contextlib import contextmanager
 from typing import Any
 
 from pytest_npu.checks.parity.data import annotated, given_samples
+from pytest_npu.checks.parity.explain import explain, undecided
 from pytest_npu.checks.parity.generate import STYLES, default_count, generate, quantizer_range
 from pytest_npu.checks.parity.port import Port
 from pytest_npu.checks.parity.reference import NoReference, reference_name
 from pytest_npu.checks.parity.result import Parity, combine
+from pytest_npu.checks.parity.tolerances import options_by_port
 from pytest_npu.checks.parity.trial import Trial
 from pytest_npu.checks.parity.values import Sample, describe_tensor, is_numeric
-from pytest_npu.checks.parity.verdict import Verdict, undecided
+from pytest_npu.checks.parity.verdict import Verdict
 from pytest_npu.checks.parity_options import REFERENCES, ParityOptions, check_options
 from pytest_npu.checks.subject import Subject
 from pytest_npu.errors import UsageError
@@ -31,7 +33,7 @@ def compare(subject: Subject, inputs: Any = None, **options: Any) -> Parity:
 
 
 def result_of(outcome: Outcome) -> Parity:
-    return outcome.result() if isinstance(outcome, Verdict) else outcome
+    return explain(outcome) if isinstance(outcome, Verdict) else outcome
 
 
 def investigate(subject: Subject, inputs: Any, options: ParityOptions) -> list[Outcome]:
@@ -42,12 +44,13 @@ def investigate(subject: Subject, inputs: Any, options: ParityOptions) -> list[O
             raise UsageError(f"{name} needs inputs to go with")
     if (refusal := lacks_reference(subject, options)) is not None:
         return [refusal]
-    ports = entry_points(subject, options, every=inputs is None)
+    port2options = options_by_port(entry_points(subject, options, every=inputs is None), options)
     with inputs_restored(subject):
         if inputs is None:
-            return [on_generated(subject, port, options) for port in ports]
-        samples = given_samples(ports[0], ports[0].shapes(subject.interpreter), inputs, options)
-        return [judge(subject, ports[0], options, annotated(samples, ports[0], options), "given")]
+            return [on_generated(subject, port, own) for port, own in port2options.items()]
+        (port,) = port2options
+        samples = given_samples(port, port.shapes(subject.interpreter), inputs, options)
+        return [judge(subject, port, options, annotated(samples, port, options), "given")]
 
 
 def lacks_reference(subject: Subject, options: ParityOptions) -> Parity | None:
@@ -67,7 +70,7 @@ def entry_points(subject: Subject, options: ParityOptions, *, every: bool) -> li
             hint = suggest(options.signature, known) or f" It has: {', '.join(known) or 'none'}."
             raise UsageError(f"{model.name} has no signature {options.signature!r}.{hint}")
         subgraphs = [known[options.signature]]
-    elif every and not options.per_output:
+    elif every:
         # One that takes or gives nothing, such as a reset, has no results to compare.
         graphs = (source.subgraphs[index] for index in sorted({0, *known.values()}))
         subgraphs = [graph.index for graph in graphs if graph.inputs and graph.outputs] or [0]

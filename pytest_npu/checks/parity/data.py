@@ -64,7 +64,7 @@ class Slot:
 
     def take(self, value: Any) -> Array:
         """One sample's array, as the source's tensor stores it."""
-        array = self._picture(value) if hasattr(value, "getbands") else _as_array(value)
+        array = self._picture(value) if hasattr(value, "getbands") else sources.as_array(value)
         if (shape := self._completed(array.shape)) is not None:
             array = array.reshape(shape)
         tensor = self._fitting(array.shape)
@@ -106,15 +106,6 @@ class Slot:
         return np.asarray(bounds[0] + pixels / 255 * (bounds[1] - bounds[0]))
 
 
-def _as_array(value: Any) -> Array:
-    try:
-        return value.whole() if isinstance(value, StoredArray) else np.array(value)
-    except UsageError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise UsageError(f"expected an array, given {value!r:.60}: {error}") from None
-
-
 def _same_numbers(array: Array, tensor: Tensor, value: Any) -> bool:
     """Python's integers and counts have no type of their own; pixels and steps do."""
     if tensor.dtype is None:
@@ -139,13 +130,15 @@ class Reader:
         self._what = "inputs" if all(slot.is_input for slot in slots) else "expected"
 
     def rows(self, data: Any) -> Iterator[tuple[str, Row]]:
-        if isinstance(data, str | os.PathLike):
+        if _is_path(data):
+            if data == "":  # As from an unset variable; Path would take it for the working folder.
+                raise UsageError(f"{self._what} is an empty path")
             yield from self._files(Path(data))
         elif (columns := self._columns(data)) is not None:
             yield from (("", row) for row in self._split(columns))
         else:
             for item in data:
-                if isinstance(item, os.PathLike | str) and self._is_file(item):
+                if _is_path(item) and self._is_file(item):
                     yield from self._files(Path(item))
                 elif self._preprocess:
                     yield "", self._row(self._preprocess(item))
@@ -244,7 +237,7 @@ def annotated(samples: Iterable[Sample], port: Port, options: ParityOptions) -> 
         rows = Reader(slots, port.names("outputs")).rows(options.expected)
         samples = (
             replace(sample, expected=dict(zip(port.graph.outputs, row, strict=True)))
-            for sample, (_, row) in _zipped(samples, rows, "expected outputs", whole)
+            for sample, (_, row) in _zipped(samples, rows, "stored outputs", whole)
         )
     return iter(samples)
 
@@ -254,6 +247,8 @@ def _is_path(value: Any) -> bool:
 
 
 def _label_of(sample: Sample, labels: Mapping[str, Any]) -> Any:
+    if not sample.name:
+        raise UsageError("labels is a dict by file name, but these inputs are not files")
     for key in (sample.name, Path(sample.name).name, Path(sample.name).parent.name):
         if key in labels:
             return labels[key]

@@ -68,14 +68,27 @@ def _rows(trial: Trial, case: Case) -> dict[str, Sequence[Array]]:
 
 
 def alike_cases(trial: Trial) -> list[Case]:
-    """The samples that were kept, or those of them that have the worst one's shapes."""
+    """The samples that were kept, or those of them that can be run again with the worst one."""
 
     def shapes(case: Case) -> object:
         return [array.shape for row in _rows(trial, case).values() for array in row]
 
     cases = [case for case in trial.cases if case.got]
+    if trial.port.source.stateful:
+        cases = _worst_sequence(trial) or cases
     worst = max(cases, key=lambda case: case.badness)
     return [case for case in cases if shapes(case) == shapes(worst)]
+
+
+def _worst_sequence(trial: Trial) -> list[Case]:
+    """From one reset to the next, since the saved files record neither resets nor gaps."""
+    sequences: list[list[Case]] = [[]]
+    for case in trial.cases[: trial.unbroken]:
+        if case.sample.fresh:
+            sequences.append([])
+        if case.got:
+            sequences[-1].append(case)
+    return max(sequences, key=lambda cases: max((case.badness for case in cases), default=-1))
 
 
 def save_replay(trial: Trial) -> Path:

@@ -20,6 +20,8 @@ LIMITS_VERSION = 1
 FACTOR = 3.0
 #: With no twins to ask, an error may be this share of the output's own change between samples.
 UNCALIBRATED = 1 / 3
+#: One value may be off by so many steps more than the twins explain.
+_PEAK_STEPS = 3
 #: Floats that follow a choice count as different beyond this share of their largest value.
 _DIFFERENT = 0.05
 #: The tensors that must show the NPU to follow its input.
@@ -68,6 +70,11 @@ class Gauge:
         centre = theirs if base is reference else numbers(base)
         decided = self.watch.kind == "decided"
         self.samples += 1
+        # Stored outputs, or a float model's, stand in for a quantized tensor as floats.
+        stands_in = reference.dtype.kind == "f" and not is_float(self.watch.tensor)
+        if stands_in and not np.isfinite(theirs).all():
+            self.undefined = True
+            return 0.0
         twins = [numbers(twin) for twin in twins]
         for twin in twins:
             self._twin_runs += 1
@@ -160,13 +167,23 @@ class Gauge:
         if self.watch.kind == "exact":
             peak = self.error.peak
             return Excess(ratio(peak, 0), f"is off by {peak:g}, and no rounding goes into it")
-        if not self._twin_runs and not self.signal.deviation().peak:
+        if self._has_no_limit:
             return Excess(0, "has neither twins nor a change of its own to give it a limit")
         excesses = list(self._excesses(self.error))
         if (shown := self._response.share(self.step)) is not None:
             text = f"shows {shown:.0%} of the reference's change from one input to the next"
             excesses.append(Excess(2 * (1 - shown), text, gradual=True))
         return max(excesses, key=lambda excess: excess.ratio)
+
+    @property
+    def _has_no_limit(self) -> bool:
+        rounded = self.watch.kind == "rounded"
+        return rounded and not self._twin_runs and not self.signal.deviation().peak
+
+    @property
+    def unexplained(self) -> bool:
+        """It is more than a few steps off, and nothing tells whether rounding could do that."""
+        return self._has_no_limit and self.error.peak > _PEAK_STEPS * self.step
 
     @property
     def sensitive(self) -> bool:
@@ -202,7 +219,7 @@ class Gauge:
         yield excess(error.rms, factor * noise.rms + step / 2 + rare * few, "RMS")
         if self._twin_runs:
             yield excess(error.worst, factor * noise.worst + step * 2, "RMS in one sample")
-            yield excess(error.peak, factor * noise.peak + step * 3, "in one value")
+            yield excess(error.peak, factor * noise.peak + step * _PEAK_STEPS, "in one value")
         noises, sizes = noise.slices(), self.size.slices()
         for axis, errors in error.slices().items():
             if axis not in noises or noises[axis].shape != errors.shape:

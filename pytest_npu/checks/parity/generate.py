@@ -114,7 +114,7 @@ def _input(
 
 def _pattern(shape: tuple[int, ...], grain: float, rng: np.random.Generator) -> Array:
     """A field of about unit variance: octaves of smooth noise, some of them cut into patches."""
-    lengths = [length for length in shape if length > 1]
+    lengths = [length for length in shape if length != 1]
     total = np.zeros(lengths, np.float32)
     power, cells = 0.0, 2
     while total.size and cells < 3 * max(lengths, default=1):

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
 from pytest_npu.checks.parity.check import (
-    Outcome,
     compare,
     inputs_restored,
     judge,
@@ -18,12 +18,14 @@ from pytest_npu.checks.parity.check import (
     result_of,
 )
 from pytest_npu.checks.parity.data import annotated
+from pytest_npu.checks.parity.explain import explain, undecided
 from pytest_npu.checks.parity.port import Port
 from pytest_npu.checks.parity.reference import reference_name
 from pytest_npu.checks.parity.result import Parity, combine
+from pytest_npu.checks.parity.tolerances import options_by_port
 from pytest_npu.checks.parity.values import Array, Sample, adapt
-from pytest_npu.checks.parity.verdict import Verdict, undecided
-from pytest_npu.checks.parity_options import check_options
+from pytest_npu.checks.parity.verdict import Verdict
+from pytest_npu.checks.parity_options import ParityOptions, check_options
 from pytest_npu.checks.subject import Subject
 from pytest_npu.files import MIB
 
@@ -59,7 +61,10 @@ class InferenceAudit:
         __tracebackhide__ = True
         with self._spool:
             subject = self._subject_factory()
-            if not self.count:
+            key2port = {key: _port(subject, key) for key in self._keys}
+            # A call that gives nothing, such as a reset, has no results to compare.
+            ports = {port.graph.index: port for port in key2port.values() if port.outputs}
+            if not ports:
                 return compare(subject, **self._given)
             if (refusal := lacks_reference(subject, self._options)) is not None:
                 return refusal
@@ -67,26 +72,12 @@ class InferenceAudit:
                 cause = "the model still had state from before this test, which is not known"
                 remedy = "load the model in the test itself, or call assert_parity()"
                 return undecided(subject.rows, reference_name(self._options), cause, remedy)
-            key2port = {key: _port(subject, key) for key in self._keys}
-            ports = {port.graph.index: port for port in key2port.values() if port.outputs}
+            port2options = options_by_port([ports[n] for n in sorted(ports)], self._options)
+            results = []
             with inputs_restored(subject):
-                outcomes = [self._judge(subject, port, key2port) for port in ports.values()]
-        return combine([result for results in outcomes for result in results])
-
-    def _judge(self, subject: Subject, port: Port, key2port: dict[Any, Port]) -> list[Parity]:
-        __tracebackhide__ = True
-        options, stateful = self._options, port.source.stateful
-        samples = (s for s in self._samples(key2port) if stateful or s.subgraph == port.graph.index)
-        outcome: Outcome = judge(
-            subject, port, options, annotated(samples, port, options), "recorded"
-        )
-        weak = isinstance(outcome, Verdict) and not outcome.breaches and outcome.insensitive
-        if not weak or options.expected is not None or not port.inputs:
-            return [result_of(outcome)]
-        assert isinstance(outcome, Verdict)
-        outcome.blind = []  # The generated inputs make up for it.
-        generated = on_generated(subject, port, check_options(**_without_data(self._given)))
-        return [outcome.result(), result_of(generated)]
+                for port, options in port2options.items():
+                    results += _judge(subject, port, options, self._samples(key2port))
+        return combine(results)
 
     def _samples(self, key2port: dict[Any, Port]) -> Iterator[Sample]:
         self._spool.seek(0)
@@ -110,12 +101,23 @@ class InferenceAudit:
             )
 
 
+def _judge(
+    subject: Subject, port: Port, options: ParityOptions, samples: Iterator[Sample]
+) -> list[Parity]:
+    __tracebackhide__ = True
+    if not port.source.stateful:
+        samples = (sample for sample in samples if sample.subgraph == port.graph.index)
+    outcome = judge(subject, port, options, annotated(samples, port, options), "recorded")
+    if not isinstance(outcome, Verdict) or outcome.breaches or not outcome.insensitive:
+        return [result_of(outcome)]
+    if options.expected is not None or not port.inputs:
+        return [explain(outcome)]
+    without_task = replace(options, labels=None, task=None, max_drop=None, min_score=None)
+    generated = on_generated(subject, port, without_task)
+    return [explain(outcome, supplemented=True), result_of(generated)]
+
+
 def _port(subject: Subject, key: str | None) -> Port:
     source = subject.source or subject.model
     subgraph = source.signatures[key].subgraph if key in source.signatures else 0
     return Port.between(source, subject.model, subgraph)
-
-
-def _without_data(options: dict[str, Any]) -> dict[str, Any]:
-    about_data = ("labels", "task", "max_drop", "min_score")
-    return {name: value for name, value in options.items() if name not in about_data}

@@ -163,7 +163,8 @@ class References:
         whole = last and not self._seen
         key = ""
         if whole or (not self._port.source.stateful and self._seen < SETTLED_AFTER):
-            key = fingerprint(samples, self._port.model.sha256, len(twins), _host())
+            port = self._port
+            key = fingerprint(samples, port.model.sha256, port.graph.index, len(twins), _host())
         if key and (runs := cache.recall(key)):
             return runs
         try:

@@ -103,6 +103,15 @@ def open_arrays(path: Path) -> StoredArray | dict[str, StoredArray]:
     return {name.removesuffix(".npy"): _array(path, name) for name in members}
 
 
+def as_array(value: Any) -> Array:
+    try:
+        return value.whole() if isinstance(value, StoredArray) else np.array(value)
+    except UsageError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise UsageError(f"expected an array, given {value!r:.60}: {error}") from None
+
+
 def pick(arrays: Mapping[str, Any], namings: Sequence[Sequence[str]], what: str) -> list[Any]:
     """The arrays under the first of these ways of naming them that is complete."""
     count = len(namings[0])

@@ -10,6 +10,7 @@ import numpy as np
 
 from pytest_npu.checks.parity import boxes
 from pytest_npu.checks.parity.gauge import FACTOR, Excess, ratio
+from pytest_npu.checks.parity.sources import as_array
 from pytest_npu.checks.parity.values import Array, Values, real
 from pytest_npu.checks.parity_options import ParityOptions
 from pytest_npu.errors import UsageError
@@ -30,7 +31,7 @@ def _classes(graph: Subgraph, outputs: Values) -> Array:
 
 
 def _paired(found: Array, label: Any, what: str) -> tuple[Array, Array]:
-    truth = np.asarray(label)
+    truth = as_array(label)
     if truth.dtype.kind not in "biuf":
         raise UsageError(f"a label must be {what}, not {label!r:.60}")
     rows = truth.size != found.size and truth.ndim and truth.size == found.size * truth.shape[-1]
@@ -56,7 +57,8 @@ def _mean_iou(found: Array, label: Any) -> float:
 
 
 def _f1(found: Array, label: Any) -> float:
-    truth = np.atleast_2d(label) if np.size(label) else np.zeros((0, 5))
+    truth = as_array(label)
+    truth = np.atleast_2d(truth) if truth.size else np.zeros((0, 5))
     if truth.ndim != 2 or truth.shape[1] not in (4, 5) or truth.dtype.kind not in "iuf":
         raise UsageError(
             "a label must be rows of two corners and, if wanted, a class: expected "
@@ -87,6 +89,9 @@ class Task:
             self._read, self._score = (lambda _, outputs: list(outputs.values())), options.task
         self._count = 0
         self._npu = self._reference = self._wobble = 0.0
+        self._first: list[Array] = []
+        #: Whether the reference's answer ever changes.
+        self.varied = False
 
     def add(self, got: Values, reference: Values, twins: Sequence[Values], label: Any) -> None:
         theirs, ours, *others = map(self._predict, (reference, got, *twins))
@@ -94,6 +99,9 @@ class Task:
         score = self._number(theirs, truth)
         if label is not None and self._options.task == "top1":
             self._check_classes(reference, label)
+        answer = theirs if isinstance(theirs, list) else [theirs]
+        self._first = self._first or answer
+        self.varied = self.varied or not all(map(np.array_equal, answer, self._first))
         self._count += 1
         self._reference += score
         self._npu += self._number(ours, truth)
@@ -103,6 +111,12 @@ class Task:
     def hopeless(self) -> bool:
         """No result could score below the reference's."""
         return isinstance(self._options.task, str) and self._reference == 0
+
+    @property
+    def out_of_reach(self) -> bool:
+        """The reference itself scores below ``min_score``."""
+        least = self._options.min_score
+        return least is not None and self.figures()["reference"] < least
 
     def _check_classes(self, reference: Values, label: Any) -> None:
         scores, given = reference[self._graph.outputs[0]], np.asarray(label)

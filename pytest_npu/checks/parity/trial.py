@@ -18,14 +18,13 @@ from pytest_npu.checks.parity.port import Port
 from pytest_npu.checks.parity.probes import Probe, Unavailable, open_probe, visible
 from pytest_npu.checks.parity.reference import Reference, References
 from pytest_npu.checks.parity.tasks import Task
-from pytest_npu.checks.parity.values import Array, Sample, Values, fingerprint, is_numeric
+from pytest_npu.checks.parity.tolerances import output_tolerances
+from pytest_npu.checks.parity.values import Array, Sample, Values, fingerprint
 from pytest_npu.checks.parity.watch import Survey
-from pytest_npu.checks.parity_options import ParityOptions, Tolerance
+from pytest_npu.checks.parity_options import ParityOptions
 from pytest_npu.checks.subject import Subject
-from pytest_npu.errors import UsageError
 from pytest_npu.files import MIB
 from pytest_npu.runtime import RemoteInterpreter
-from pytest_npu.text import suggest
 
 #: Beyond the first stretch, this many of the worst samples are kept as evidence.
 _WORST_KEPT = 4
@@ -50,7 +49,7 @@ class Trial:
     def __init__(self, subject: Subject, port: Port, options: ParityOptions) -> None:
         self.subject, self.port, self.options = subject, port, options
         survey = Survey(port.graph)
-        self.tolerances = _tolerances(port, options, survey)
+        self.tolerances, self.notes = output_tolerances(port, options, survey)
         calibrated = [index for index, limits in self.tolerances.items() if not limits.explicit]
         watches = [survey.watch(index, "output") for index in self.tolerances]
         self.metrics = {
@@ -67,7 +66,6 @@ class Trial:
         self.unstable: list[int] = []
         #: Partitions that the runtime gave back to the CPU.
         self.lost = 0
-        self.notes: list[str] = []
         self._calibrate = bool(calibrated or self.task)
         self._detections = boxes.post_processed(port.graph)
         self._stretch = default_count(port.source, port.graph)
@@ -106,7 +104,9 @@ class Trial:
         own = [sample for sample in stretch if sample.subgraph == self.port.graph.index]
         outputs = [sample.observed for sample in own if sample.observed is not None]
         outputs = outputs or self._run_shipped(stretch)
-        hidden = self._run_probes(stretch) if self.gauges.keys() <= _keys(references) else []
+        # A stretch of calls to other entry points has no references, yet changes the copies' state.
+        comparable = all(self.gauges.keys() <= each.truth.keys() for each in references)
+        hidden = self._run_probes(stretch) if comparable else []
         results = iter(zip(outputs, references, *hidden, strict=True))
         for sample in stretch:
             case = Case(self.count, sample, {}, {}, 0)
@@ -201,10 +201,6 @@ def same(first: Array, second: Array) -> bool:
     return np.array_equal(first, second, equal_nan=first.dtype.kind in "fc")
 
 
-def _keys(references: list[Reference]) -> set[int]:
-    return set(references[0].truth) if references else set()
-
-
 def _stretches(samples: Iterable[Sample], length: int) -> Iterator[tuple[list[Sample], bool]]:
     """Lists of samples, each with whether it is the last."""
     rest = iter(samples)
@@ -213,32 +209,3 @@ def _stretches(samples: Iterable[Sample], length: int) -> Iterator[tuple[list[Sa
         stretch = ahead + list(islice(rest, length - 1))
         ahead = list(islice(rest, 1))
         yield stretch, not ahead
-
-
-def _tolerances(port: Port, options: ParityOptions, survey: Survey) -> dict[int, Tolerance]:
-    """The limits of each output to be judged, by its index in the source."""
-    outputs = port.graph.outputs
-    name2index: dict[str | int, int] = {
-        name: index
-        for names in port.names("outputs")
-        for name, index in zip(names, outputs, strict=True)
-        if name
-    }
-    shipped2source = {theirs.index: ours.index for ours, theirs in port.outputs}
-    name2index |= {n: shipped2source[index] for n, index in enumerate(port.target.outputs)}
-    found = {index: options.tolerance for index in outputs if is_numeric(port.graph.tensors[index])}
-    for key, limits in options.per_output.items():
-        if key not in name2index:
-            hint = suggest(str(key), map(str, name2index))
-            raise UsageError(f"per_output names {key!r}; the outputs are {list(name2index)}.{hint}")
-        found[name2index[key]] = limits
-    for index, limits in found.items():
-        if limits.max_steps is not None and survey.watch(index, "output").step is None:
-            name = port.graph.tensors[index].name
-            raise UsageError(
-                f"output {name!r} is not quantized, so max_steps means nothing: use atol"
-            )
-    found = {index: limits for index, limits in found.items() if not limits.ignore}
-    if not found and not options.task:
-        raise UsageError(f"no output of {port.model.name} is left to compare as numbers")
-    return found

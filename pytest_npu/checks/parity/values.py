@@ -40,7 +40,10 @@ def fingerprint(samples: Iterable[Sample], *context: object) -> str:
         layout = [(array.dtype.str, array.shape) for array in sample.inputs]
         digest.update(repr((sample.subgraph, sample.fresh, layout)).encode())
         for array in sample.inputs:
-            digest.update(array.tobytes())
+            # The bytes of an array of objects are their addresses.
+            digest.update(
+                repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+            )
     return digest.hexdigest()
 
 

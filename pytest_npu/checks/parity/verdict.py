@@ -1,27 +1,21 @@
-"""Judging a trial, and saying why."""
+"""Judging a trial: what is beyond its limit, and what the trial could not have shown."""
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from pytest_npu.checks.parity import boxes
-from pytest_npu.checks.parity.evidence import save_replay, worst_values
-from pytest_npu.checks.parity.gauge import LIMITS_VERSION, Excess, Gauge
+from pytest_npu.checks.parity.gauge import Excess, Gauge
 from pytest_npu.checks.parity.operators import Audit, audit_operators
-from pytest_npu.checks.parity.port import signature_of
 from pytest_npu.checks.parity.probes import Unavailable, constants_differ, editable
-from pytest_npu.checks.parity.result import Parity, Status, TensorParity
 from pytest_npu.checks.parity.trial import Case, Trial, same
-from pytest_npu.checks.parity.values import fingerprint, is_quantized
+from pytest_npu.checks.parity.values import Array, is_quantized, numbers
 from pytest_npu.checks.parity_options import REFERENCES
-from pytest_npu.findings import Finding, describe
-from pytest_npu.text import count
+from pytest_npu.model import Operator
 
 #: Up to this many times its limit, an error may be rounding that built up. The operators say.
 DOUBTFUL = 4.0
@@ -33,13 +27,6 @@ GROSS = (4.0, 1.5)
 #: Rounding does not level an output whose values lie further apart than this.
 _BLANK_STEPS = 16
 
-_BLAME = "call blame(), or run pytest with --npu-blame, to find the operator and get a reproducer"
-_INPUTS = (
-    "pass inputs that give clearly different results, such as real samples of several classes; "
-    "or none, to have them generated"
-)
-_REAL_INPUTS = "pass real inputs that give clearly different results: assert_parity(inputs)"
-
 
 @dataclass(frozen=True)
 class Breach:
@@ -50,23 +37,14 @@ class Breach:
     excess: Excess
 
 
-def undecided(
-    rows: tuple[tuple[str, str], ...], reference: str, cause: str, remedy: str, seen: str = ""
-) -> Parity:
-    """The result when nothing could be compared."""
-    finding = Finding("parity-inconclusive", "error", cause, remedy, seen)
-    message = describe("Parity is inconclusive: nothing could be compared.", rows, [finding])
-    return Parity("inconclusive", "inconclusive", message, reference, findings=(finding,))
-
-
 class Verdict:
     """``origin`` says where the samples came from: ``generated``, ``given`` or ``recorded``."""
 
     def __init__(self, trial: Trial, origin: str) -> None:
         self.trial, self.origin = trial, origin
         self.notes = list(trial.notes)
-        self._excesses = {index: self._excess(index) for index in trial.gauges}
-        self._audit_problem = ""
+        self.excesses = {index: self._excess(index) for index in trial.gauges}
+        self.audit_problem = ""
         self.built_up = False
         self.breaches = self._breaches()
         if self.breaches and self._doubtful() and self.audit and not self.audit.faults:
@@ -82,12 +60,17 @@ class Verdict:
                 for f in self.audit.faults
                 if self._strict or f.excess.ratio > GROSS[trial.port.graph.macs(f.op) > 0]
             ]
+        if self.audit_problem and self._edited:
+            self.notes.append(
+                "the file's constants are not the source's, and its operators could not be "
+                f"checked one by one: {self.audit_problem}"
+            )
 
     @cached_property
     def _edited(self) -> bool:
         """The file's constants are not the source's, which is reason to check every operator."""
         subject, port = self.trial.subject, self.trial.port
-        by_default = self._may_look_inside and bool(self._calibrated)
+        by_default = self._may_look_inside and bool(self.calibrated)
         return by_default and constants_differ(port.source, editable(subject, port))
 
     @property
@@ -103,7 +86,7 @@ class Verdict:
         if gauge.stuck and (excess.ratio > 1 or gauge.watch.kind != "decided"):
             text = "does not follow the input: it is the same for every sample"
             return Excess(max(excess.ratio, 1.01), text)
-        if explicit and self._is_blank(index):
+        if explicit and self.is_blank(index):
             text = "holds one and the same value throughout, where the reference's values differ"
             return Excess(max(excess.ratio, 1.01), text)
         if index in trial.unstable:
@@ -111,22 +94,21 @@ class Verdict:
             return Excess(max(excess.ratio, 1.01), text)
         return excess
 
-    def _is_blank(self, index: int) -> bool:
+    def is_blank(self, index: int) -> bool:
         """A dead output that too few samples, and a wide limit, would let pass."""
         gauge = self.trial.gauges[index]
         pairs = [(c.got[index], c.truth[index]) for c in self.trial.cases if index in c.got]
-        spreads = [[np.ptp(a.astype(float)) if a.size else 0 for a in pair] for pair in pairs]
         return (
             gauge.watch.kind == "rounded"
-            and not any(got for got, _ in spreads)
-            and any(truth > _BLANK_STEPS * gauge.step for _, truth in spreads)
+            and not any(_spread(got) for got, _ in pairs)
+            and any(_spread(truth) > _BLANK_STEPS * gauge.step for _, truth in pairs)
         )
 
     def _breaches(self) -> list[Breach]:
         gauges = self.trial.gauges
         breaches = [
             Breach(index, f"{gauges[index].watch.label} {excess.text}", excess)
-            for index, excess in self._excesses.items()
+            for index, excess in self.excesses.items()
             if not excess.ratio <= 1
         ]
         # Outputs first, since they are what the user knows.
@@ -144,7 +126,7 @@ class Verdict:
         return self.trial.options.inner and self.against_source
 
     def _unusual(self) -> bool:
-        excesses = self._excesses.values()
+        excesses = self.excesses.values()
         return self._may_look_inside and any(e.gradual and e.ratio > UNUSUAL for e in excesses)
 
     def _doubtful(self) -> bool:
@@ -164,6 +146,12 @@ class Verdict:
             return trial.cases[: trial.unbroken]
         return sorted(trial.cases, key=lambda case: -case.badness)
 
+    @property
+    def wrong_tensors(self) -> list[int]:
+        """Those beyond their limits; all the outputs if only the whole is, as in a lost score."""
+        wrong = [breach.index for breach in self.breaches if breach.index is not None]
+        return wrong or list(self.trial.port.graph.outputs if self.breaches else ())
+
     @cached_property
     def audit(self) -> Audit | None:
         """Each operator's own error, on the samples that were kept."""
@@ -172,16 +160,15 @@ class Verdict:
             if trial.subject.source is None:
                 raise Unavailable("its source is not known")
             samples = [case.sample for case in self.cases]
-            show = [breach.index for breach in self.breaches if breach.index is not None]
             return audit_operators(
                 trial.subject,
                 trial.port,
                 samples,
-                show=show,
+                show=self.wrong_tensors,
                 every=bool(self.breaches) or self._edited,
             )
         except Unavailable as error:
-            self._audit_problem = str(error)
+            self.audit_problem = str(error)
             return None
 
     def reproduced(self) -> bool:
@@ -193,8 +180,7 @@ class Verdict:
         cases = [case for case in self.cases if case.got]
         for case, shown in zip(cases, self.audit.shown, strict=True):
             shown = boxes.tidy(shown, detections, case.truth)
-            wrong = (breach.index for breach in self.breaches if breach.index is not None)
-            if not all(n in shown and same(shown[n], case.got[n]) for n in wrong):
+            if not all(n in shown and same(shown[n], case.got[n]) for n in self.wrong_tensors):
                 return False
         return True
 
@@ -208,17 +194,18 @@ class Verdict:
         seen = {output for watch in sensitive for output in watch.feeds}
         return [
             trial.gauges[index]
-            for index in self._calibrated
+            for index in self.calibrated
             if index not in seen and not trial.gauges[index].sensitive
         ]
 
     @property
-    def _calibrated(self) -> list[int]:
+    def calibrated(self) -> list[int]:
+        """The outputs for which the user set no limit."""
         return [index for index, limits in self.trial.tolerances.items() if not limits.explicit]
 
     @property
     def insensitive(self) -> bool:
-        return 0 < len(self.blind) == len(self._calibrated)
+        return 0 < len(self.blind) == len(self.calibrated)
 
     @property
     def flat(self) -> bool:
@@ -228,137 +215,21 @@ class Verdict:
     def undefined(self) -> bool:
         return any(gauge.undefined for gauge in self.trial.gauges.values())
 
-    def _doubt(self) -> Finding | None:
-        """Why finding nothing wrong proves nothing."""
-        trial = self.trial
-        if trial.lost:
-            cause = f"the runtime gave {count(trial.lost, 'partition')} back to the CPU"
-            remedy = "use the input shapes that the model was made for"
-        elif self.undefined:
-            cause, remedy = "the reference gives NaN on these inputs", _REAL_INPUTS
-        elif trial.options.deep and self.audit is None:
-            cause = f"deep=True could not look at single operators: {self._audit_problem}"
-            remedy = "give the source and the converter, or leave deep out"
-        elif trial.task and trial.task.hopeless:
-            cause = f"even the reference scores 0 in {trial.task.name}, so no drop could show"
-            remedy = (
-                "check the labels (a background class shifts them by one) and the preprocessing"
-            )
-        elif self.insensitive and self.flat and trial.count > 1:
-            cause = f"the reference gives one and the same result for {self._inputs()}, "
-            cause += "so a constant output would have passed"
-            remedy = _REAL_INPUTS if self.origin == "generated" else _INPUTS
-        elif self.insensitive:
-            cause = f"a constant output would have passed on {self._inputs()}"
-            remedy = _REAL_INPUTS if self.origin == "generated" else _INPUTS
-        else:
-            return None
-        return Finding("parity-inconclusive", "error", cause, remedy)
-
-    def _inputs(self) -> str:
-        trial = self.trial
-        text = count(trial.count, f"{self.origin} input")
-        if self.origin == "generated":
-            text += f" (seed {trial.options.seed})"
-        if len(trial.port.source.signatures) > 1:
-            text += f" of signature {signature_of(trial.port.source, trial.port.graph.index)!r}"
-        return text
-
-    def result(self) -> Parity:
-        trial, options = self.trial, self.trial.options
-        reference = trial.reference
-        rows = [*trial.subject.rows, ("against", f"{reference}, on {self._inputs()}")]
-        status: Status = "passed"
-        headline, findings, replay = "The NPU's results match the reference.", [], None
-        if self.breaches:
-            status, first = "failed", self.breaches[0]
-            headline = f"The NPU's results differ from the reference: {first.text}."
-            replay = self._replay()
-            rows += self._failure_rows(replay)
-            cause = "the NPU computes other numbers than the reference"
-            findings = [Finding("parity-mismatch", "error", cause, _BLAME)]
-        elif doubt := self._doubt():
-            status, headline, findings = "inconclusive", "Parity is inconclusive.", [doubt]
-        elif self.blind:
-            names = ", ".join(gauge.watch.label for gauge in self.blind[:4])
-            self.notes.append(f"a constant would have passed for {names}")
-        elif not self._calibrated and not any(g.sensitive for g in trial.gauges.values()):
-            self.notes.append(f"the outputs hardly change over {self._inputs()}")
-        findings += [Finding("parity-inconclusive", "note", note) for note in self.notes]
-        ratios = [excess.ratio for excess in self._excesses.values() if excess.ratio <= 1]
-        ratios += [breach.excess.ratio for breach in self.breaches]
-        limits = LIMITS_VERSION, list(trial.tolerances.values())
-        result = Parity(
-            status,
-            "",
-            describe(headline, rows, findings),
-            reference,
-            trial.count,
-            tuple(findings),
-            tuple(map(self._tensor, trial.gauges)),
-            float(max(ratios, default=self.built_up)),
-            fingerprint((), trial.inputs_id, reference, limits, options.inner)[:16],
-            {"name": trial.task.name, **trial.task.figures()} if trial.task else None,
-            options.deep,
-            replay,
-            self if self.breaches else None,
-        )
-        return replace(result, summary=_summary(result))
-
-    def _replay(self) -> Path | None:
-        try:
-            return save_replay(self.trial)
-        except OSError as error:
-            self.notes.append(f"the samples could not be saved for replay: {error}")
-            return None
-
-    def _failure_rows(self, replay: Path | None) -> list[tuple[str, str]]:
-        trial, (first, *others) = self.trial, self.breaches
-        also = [breach.text for breach in others[:3]]
-        also += [f"and {count(len(others) - 3, 'more tensor')}"] * (len(others) > 3)
-        rows = [("also", "\n".join(also))]
-        if first.index is not None:
-            rows.append(("worst", worst_values(trial, first.index)))
-        limits = [self._offer(b.index) for b in self.breaches if b.index in trial.metrics]
-        if not any(breach.index in trial.metrics for breach in self.breaches) and not trial.task:
-            limits = ["the outputs are within theirs on these inputs; inner=False judges only them"]
-        saved = f"{replay} holds inputs.npz, npu.npz and expected.npz" if replay else ""
-        return [*rows, ("limits", "\n".join(limits[:4])), ("replay", saved)]
-
-    def _offer(self, index: Any) -> str:
-        gauge, offer = self.trial.gauges[index], self.trial.metrics[index].would_pass()
-        if gauge.broken or index in self.trial.unstable or self._is_blank(index):
-            return f"no tolerance lets {gauge.watch.label} pass"
-        but = ", if it followed the input" if gauge.stuck else ""
-        return f"{gauge.watch.label} would pass with {offer}{but}"
-
-    def _tensor(self, index: int) -> TensorParity:
-        trial, gauge, excess = self.trial, self.trial.gauges[index], self._excesses[index]
-        tensor, step = gauge.watch.tensor, gauge.watch.step
-        scale = max(tensor.scales) if is_quantized(tensor) else 1.0
-        metrics = trial.metrics.get(index)
-        steps = gauge.error.peak / step if step and gauge.watch.kind == "rounded" else None
-        return TensorParity(
-            tensor.name,
-            gauge.watch.role,
-            signature_of(trial.port.source, trial.port.graph.index),
-            bool(excess.ratio <= 1 or self.built_up),
-            float(excess.ratio),
-            excess.text,
-            gauge.error.peak * scale,
-            gauge.error.rms * scale,
-            metrics.max_steps if metrics and steps is not None else steps,
-            metrics.cosine if metrics else None,
-            metrics.snr_db if metrics else None,
-        )
+    @property
+    def dead_product(self) -> Operator | None:
+        """LiteRT's BATCH_MATMUL gives zeros for per-channel weights, and no error."""
+        trial, graph = self.trial, self.trial.port.graph
+        for op in graph.operators:
+            if op.name == "BATCH_MATMUL" and any(
+                len(graph.tensors[n].scales) > 1 for n in op.inputs
+            ):
+                index = op.outputs[0]
+                seen = [case.truth[index] for case in trial.cases if index in case.truth]
+                level = not any(map(_spread, seen)) if seen else self.against_source and self.flat
+                if level and is_quantized(graph.tensors[index]):
+                    return op
+        return None
 
 
-def _summary(result: Parity) -> str:
-    if result.status == "inconclusive":
-        return "inconclusive"
-    word = "ok" if result.passed else "FAILED"
-    if result.max_steps is not None:
-        return f"{word}, {count(round(result.max_steps), 'step')}"
-    if result.snr_db is not None and math.isfinite(result.snr_db):
-        return f"{word}, {result.snr_db:.0f} dB"
-    return word
+def _spread(values: Array) -> float:
+    return float(np.ptp(numbers(values))) if values.size else 0.0

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fixtures.parity import bad_op, damaged, layers, tamper, tampered
+from fixtures.parity import bad_op, damaged, joined, layers, tamper, tampered
 from fixtures.sim import DIGITS, YOLO
 from pytest_npu.checks.blame import blame, blame_for
 from pytest_npu.checks.parity import compare, operators, verdict
@@ -28,15 +28,7 @@ def reproduce(npu, culprit, *arguments):
 
 
 def looped(main, condition, body):
-    root = unpack(main)
-    for other in map(unpack, (condition, body)):
-        for tensor in other.subgraphs[0].tensors:
-            tensor.buffer += len(root.buffers)
-        for op in other.subgraphs[0].operators:
-            op.opcodeIndex += len(root.operatorCodes)
-        root.buffers += other.buffers
-        root.operatorCodes += other.operatorCodes
-        root.subgraphs += other.subgraphs
+    root = joined(main, condition, body)
     options = root.subgraphs[0].operators[0].builtinOptions
     options.condSubgraphIndex, options.bodySubgraphIndex = 1, 2
     return pack(root)
@@ -135,6 +127,19 @@ def test_an_error_of_the_shipped_file_alone_blames_no_single_operator(load):
     culprit = blame(subject)
     assert (culprit.kind, culprit.index, culprit.last) == ("range", 0, len(OPS) - 1)
     assert culprit.reproducer.read_bytes() == MODEL.data
+
+
+def test_a_lost_score_of_the_shipped_file_alone_is_no_build_up(load, digits):
+    x, y = (column[:12] for column in digits)
+    subject = tampered(load(), lambda outputs, _: [np.roll(outputs[0], 1)])
+    assert blame(subject, x, labels=y, atol=9).kind == "range"
+
+
+def test_a_reproducer_accepts_infinity_where_the_reference_has_it(load):
+    graph = GraphBuilder()
+    npu = load(graph.build(graph.op("LOG", [graph.op("RELU", [graph.input([1, 32])])])))
+    culprit = blame(tampered(npu, lambda outputs, _: [outputs[0] + 3]))
+    assert reproduce(npu, culprit).returncode == 0
 
 
 def test_inconclusive_inputs_never_give_none(load, digits):

@@ -10,7 +10,7 @@ from PIL import Image
 from fixtures.parity import DIGITS_SAMPLES, tampered
 from fixtures.sim import DIGITS, YOLO
 from pytest_npu.checks.parity import boxes, compare, tasks, trial
-from pytest_npu.checks.parity.values import real
+from pytest_npu.checks.parity.values import Sample, fingerprint, real
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Model
 from pytest_npu.model.build import GraphBuilder
@@ -100,8 +100,11 @@ def test_wrong_data_shows_expected_beside_given(load, digits, tmp_path):
         (7, {}, "expected int8"),
         (x, {"labels": y[:3]}, "labels for 4 or more samples, given 3"),
         (x, {"labels": digits[1]}, "labels for 4 samples, given 100"),
+        (x, {"labels": [[1, [2]]] * 4}, "expected an array, given"),
+        (x, {"expected": []}, "expected stored outputs for 1 or more"),
         (x, {"labels": list("abcd")}, "a label must be a class"),
-        (x, {"labels": {"a.png": 1}}, "no entry"),
+        (x, {"labels": {"a.png": 1}}, "these inputs are not files"),
+        (tmp_path / "x.npy", {"labels": {"a.png": 1}}, "no entry for the file 'x.npy'"),
         (x, {"expected": np.zeros((4, 3), np.int8)}, r"output .* expected int8 \[-?1, 10\]"),
         (x, {"task": "boxes"}, "Pass a function"),
         (x, {"task": lambda outputs, label: None}, "must return a number"),
@@ -118,6 +121,17 @@ def test_wrong_data_shows_expected_beside_given(load, digits, tmp_path):
     for inputs, options, message in cases:
         with pytest.raises(UsageError, match=message):
             npu.compare(inputs, max_steps=99, **options)
+
+
+def test_an_empty_path_is_not_the_working_folder(load):
+    with pytest.raises(UsageError, match="inputs is an empty path"):
+        compare(load()._subject(), "")
+
+
+def test_strings_are_known_by_their_text_and_not_by_their_address():
+    texts = [np.array([word * 2], object) for word in ("ab", "ab", "cd")]
+    first, same, other = (fingerprint([Sample((text,))]) for text in texts)
+    assert first == same != other
 
 
 def test_a_long_run_streams_with_flat_memory_and_shows_progress(load, digits, monkeypatch):

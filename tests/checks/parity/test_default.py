@@ -126,6 +126,14 @@ def test_a_copy_that_cannot_be_loaded_leaves_the_check_of_the_shipped_file(load)
         compare(refuse(LinkLost("gone")))
 
 
+def test_other_constants_that_cannot_be_looked_into_are_noted(load):
+    def open_npu(model):
+        raise ConverterError("no converter")
+
+    subject = load(damaged(MODEL, layers(MODEL)[2]), source=DIGITS)._subject()
+    assert "constants are not the source's" in compare(replace(subject, open_npu=open_npu)).message
+
+
 def test_a_copy_that_runs_on_the_cpu_proves_nothing(load):
     subject = load()._subject()
     result = compare(replace(subject, open_npu=subject.open_cpu), deep=True)

@@ -49,7 +49,7 @@ def test_top_k_agreement(load, digits):
 
     assert "in 95% of 20 rankings" in check(top_k=1).message
     assert check(min_agreement=0.95).passed
-    assert check(top_k=10).passed
+    assert check(top_k=9).passed
 
 
 def test_every_limit_that_a_failure_offers_would_have_passed(load):
@@ -113,6 +113,16 @@ def test_a_failure_can_be_replayed_from_what_it_saved(load):
     assert load().compare(inputs, expected=seen).status == "failed"
 
 
+@pytest.mark.parametrize("name", ["mnist_lstm_int8", "okay_nabu_v2"])
+def test_the_replay_of_a_stateful_model_starts_from_its_last_reset(load, public_model, name):
+    model, options = public_model(name), {"board": "sim-imx8mp"}
+    replay = load(model, "frozen-output", **options).compare().replay
+    inputs, expected = (replay / f"{name}.npz" for name in ("inputs", "expected"))
+    assert load(model, **options).compare(inputs, expected=expected).passed
+    with np.load(inputs) as saved:
+        assert len(saved["arr_0"]) == 32
+
+
 def test_a_failure_that_cannot_be_saved_is_still_reported(load, tmp_path):
     npu = load(DIGITS, "zero-output")
     (tmp_path / "artifacts").write_text("a file in the folder's place")
@@ -133,6 +143,8 @@ def test_a_failure_that_cannot_be_saved_is_still_reported(load, tmp_path):
         ({"reference": "cpu"}, "'host', 'board'"),
         ({"max_drop": 0.1}, "needs labels or a task"),
         ({"labels": [1], "max_drop": 5}, "a share from 0 to 1"),
+        ({"labels": np.array(3)}, "labels must be arrays, an iterable or a file"),
+        ({"labels": len}, "labels must be"),
         ({"per_output": {0: {"tol": 1}}}, "setting of output 0"),
         ({"expected": [1], "reference": "board"}, "not both"),
     ],

@@ -147,6 +147,12 @@ def test_an_operator_that_the_reference_kernels_lack(load):
     assert "optimised kernels" in load(model).assert_parity().reference
 
 
+def test_an_input_with_no_elements(load):
+    graph = GraphBuilder()
+    parts = [graph.input([rows, 4]) for rows in (0, 2)]
+    assert load(graph.build(graph.concatenate(parts, 0))).compare().passed
+
+
 def test_indices_stay_inside_their_table(load):
     graph = GraphBuilder()
     table, rows = graph.constant(RNG.normal(size=(3, 4))), graph.input([6], "int32")

@@ -2,16 +2,40 @@
 
 import shlex
 
+import numpy as np
 import pytest
 
+from fixtures.parity import tampered
 from fixtures.sim import DIGITS
+from pytest_npu.checks.parity import compare
 from pytest_npu.errors import UsageError
+from pytest_npu.model.build import GraphBuilder
 
 
 def test_a_blank_output_fails_on_one_input_whatever_the_limit(load, digits):
     assert load().compare(digits[0][:1], max_steps=255).passed
     result = load(DIGITS, "zero-output").compare(digits[0][:1], max_steps=255)
     assert (result.status, "one and the same value" in result.message) == ("failed", True)
+
+
+@pytest.mark.parametrize(("classes", "top_k"), [(1, 1), (2, 5), (None, 1)])
+def test_top_k_that_cannot_fail_leaves_the_default_check(load, classes, top_k):
+    graph, weights = GraphBuilder(), np.random.default_rng(0).normal(size=(classes or 8, 4))
+    output = graph.dense(graph.input([1, 4]), weights)
+    if classes is None:
+        chosen = graph.tensor([1], "int32")
+        output = graph.op("ARG_MAX", [output, graph.constant(1)], chosen, output_type="INT32")
+    model = graph.build(output)
+    assert "top_k cannot fail" in load(model).assert_parity(top_k=top_k).message
+    wrong = tampered(load(model), lambda outputs, _: [9 - outputs[0]])
+    assert compare(wrong, top_k=top_k).status == "failed"
+
+
+def test_a_task_alone_needs_answers_that_differ(load, digits):
+    options = {"task": "top1", "per_output": {0: {"ignore": True}}}
+    assert not load().assert_parity(digits[0][:12], **options).findings
+    zeros = digits[0][digits[1] == 0]
+    assert load(DIGITS, "zero-output").compare(zeros, **options).status == "inconclusive"
 
 
 def test_losing_the_only_sample_is_a_drop(load, digits):

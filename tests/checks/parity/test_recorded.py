@@ -4,16 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from fixtures.parity import audited
 from fixtures.sim import DIGITS
-from pytest_npu.checks.parity import InferenceAudit
-
-
-def audited(npu, work, change=lambda inference, number: inference, **options):
-    audit = InferenceAudit(npu._subject, **options)
-    npu._remote.on_inference = lambda inference: audit.record(change(inference, audit.count))
-    work()
-    npu._remote.on_inference = None
-    return audit.finish()
 
 
 def test_one_inference_is_made_up_with_generated_inputs(load, digits):

@@ -1,0 +1,79 @@
+"""Which of a user's limits apply to which output."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from pytest_npu.checks.parity.port import Port
+from pytest_npu.checks.parity.values import is_float, is_numeric, is_quantized
+from pytest_npu.checks.parity.watch import Survey
+from pytest_npu.checks.parity_options import ParityOptions, Tolerance
+from pytest_npu.errors import UsageError
+from pytest_npu.model import Tensor
+from pytest_npu.text import suggest
+
+
+def options_by_port(ports: Sequence[Port], options: ParityOptions) -> dict[Port, ParityOptions]:
+    """Each entry of ``per_output`` goes to the first entry point that has that output."""
+    __tracebackhide__ = True
+    key2port: dict[str | int, Port] = {}
+    for port in ports:
+        for key in _key2output(port):
+            key2port.setdefault(key, port)
+    for key in options.per_output:
+        if key not in key2port:
+            hint = suggest(str(key), map(str, key2port))
+            raise UsageError(f"per_output names {key!r}; the outputs are {list(key2port)}.{hint}")
+    entries = options.per_output.items()
+    return {
+        port: replace(options, per_output={k: v for k, v in entries if key2port[k] is port})
+        for port in ports
+    }
+
+
+def output_tolerances(
+    port: Port, options: ParityOptions, survey: Survey
+) -> tuple[dict[int, Tolerance], list[str]]:
+    """The limits of each output to be judged, by its index in the source; and notes on them."""
+    __tracebackhide__ = True
+    key2output = _key2output(port)
+    wanted = dict.fromkeys(port.graph.outputs, options.tolerance)
+    wanted |= {key2output[key]: limits for key, limits in options.per_output.items()}
+    found, notes = {}, []
+    for index, limits in wanted.items():
+        tensor = port.graph.tensors[index]
+        if limits.ignore or not is_numeric(tensor):
+            continue
+        if limits.max_steps is not None and survey.watch(index, "output").step is None:
+            raise UsageError(
+                f"output {tensor.name!r} is not quantized, so max_steps means nothing: use atol"
+            )
+        if limits.top_k is not None and _classes(tensor) <= limits.top_k:
+            limits = replace(limits, top_k=None, min_agreement=None)
+            rest = "the other" if limits.explicit else "the calibrated"
+            notes.append(
+                f"top_k cannot fail for output {tensor.name!r}, which has too few scores along "
+                f"its last axis, so {rest} limits decide"
+            )
+        found[index] = limits
+    if not found and not options.task:
+        raise UsageError(f"no output of {port.model.name} is left to compare as numbers")
+    return found, notes
+
+
+def _key2output(port: Port) -> dict[str | int, int]:
+    """An output's index in the source, by each of its names and by its position as shipped."""
+    found: dict[str | int, int] = {
+        name: index
+        for names in port.names("outputs")
+        for name, index in zip(names, port.graph.outputs, strict=True)
+        if name
+    }
+    shipped2source = {theirs.index: ours.index for ours, theirs in port.outputs}
+    return found | {n: shipped2source[index] for n, index in enumerate(port.target.outputs)}
+
+
+def _classes(tensor: Tensor) -> int:
+    """How many scores a ranking has. Plain integers are classes already, and no scores."""
+    return tensor.shape[-1] if tensor.shape and (is_float(tensor) or is_quantized(tensor)) else 0

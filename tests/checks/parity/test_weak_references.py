@@ -1,0 +1,64 @@
+"""A reference that is itself wrong, or that gives no limit, proves nothing and blames nobody."""
+
+import numpy as np
+import pytest
+
+from fixtures.parity import tampered
+from fixtures.sim import DIGITS
+from pytest_npu.checks.parity import compare, reference
+from pytest_npu.model.build import GraphBuilder
+
+RNG = np.random.default_rng(0)
+WEIGHTS = RNG.integers(-127, 128, (32, 16), np.int8)
+ROWS = RNG.integers(-128, 128, (8, 6, 32), np.int8)
+PRODUCTS = np.rint(ROWS @ WEIGHTS.astype(float) / 1024).astype(np.int8)
+
+
+def product(scales):
+    graph = GraphBuilder()
+    x = graph.input([6, 32], "int8", scale=1 / 128)
+    weights = graph.constant(WEIGHTS, scale=[1 / 128] * scales, axis=int(scales > 1))
+    return graph.build(
+        graph.op("BATCH_MATMUL", [x, weights], graph.tensor([6, 16], "int8", scale=1 / 16))
+    )
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_steps": 2}])
+def test_zeros_from_a_per_channel_batch_matmul_are_explained(load, limits):
+    assert load(product(1), board="sim-imx8mp").compare(**limits).passed
+    result = load(product(16), board="sim-imx8mp").compare(**limits)
+    assert result.status == "inconclusive"
+    assert "BATCH_MATMUL 0 has a scale for each channel" in result.message
+
+
+def test_an_npu_that_computes_that_product_is_not_called_wrong(load):
+    def sound():
+        return tampered(load(product(16)), lambda _, number: [PRODUCTS[number % len(ROWS)]])
+
+    (finding,) = compare(sound(), ROWS).findings
+    assert "the reference gives zeros" in finding.cause
+    assert compare(sound(), ROWS, expected=PRODUCTS, max_steps=2).passed
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_steps": 2}])
+def test_stored_outputs_that_are_nan(load, digits, limits):
+    result = load().compare(digits[0][:4], expected=np.full((4, 10), np.nan), **limits)
+    assert (result.status, "reference gives NaN" in result.message) == ("inconclusive", True)
+
+
+def test_an_output_with_no_limit_does_not_pass_on_the_strength_of_another(load, monkeypatch):
+    graph = GraphBuilder()
+    npu = load(graph.build([graph.op(kind, [graph.input([1, 8])]) for kind in ("NEG", "ABS")]))
+    monkeypatch.setattr(reference.References, "_pick_twins", lambda *_: [])
+    x, ones = RNG.normal(size=(6, 8)), np.ones((6, 8))
+    assert npu.compare((x, ones), expected=(-x, ones)).passed
+    result = npu.compare((x, 50 * ones), expected=(-x, ones))
+    assert (result.status, "'abs_1' is off by 49" in result.message) == ("inconclusive", True)
+
+
+def test_a_floor_that_the_reference_misses_too_is_not_the_npus_fault(load, digits):
+    x, y = (column[:20] for column in digits)
+    (finding,) = load().compare(x, labels=(y + 1) % 10, min_score=0.9).findings
+    assert "the reference is below min_score too" in finding.cause
+    faulty = load(DIGITS, "zero-output").compare(x, labels=y, min_score=0.9)
+    assert "the NPU computes other numbers" in faulty.message
