@@ -78,10 +78,9 @@ class Boards:
             say=self.say,
         )
         if request.faults or profile.simulated:
+            # Making the supply checks the faults and the simulator's options.
             with contextlib.suppress(LabError):
                 supply_for(request)
-        if request.faults and not profile.simulated:
-            raise UsageError(f"--npu-fault needs a simulated board, and {name} is not one")
         image, bootloader = self._path_for("flash", name), self._path_for("bootloader", name)
         if bootloader and not image:
             raise UsageError("--npu-bootloader needs --npu-flash IMAGE")
@@ -116,7 +115,7 @@ class Boards:
         config, flag, found = self._config, options.flag(option), None
         typed = options.on_command_line(config, option)
         # An ini file's host is for the ini file's board, not for one named in its place.
-        in_ini = [os.path.basename(text) for text in config.getini("npu_board")]
+        in_ini = [os.path.basename(text) for text in options.in_ini(config, "board")]
         ours = typed or not in_ini or name in [re.sub(r"\.ya?ml$", "", text) for text in in_ini]
         for text in options.value(config, option):
             board, equals, value = (part.strip() for part in text.partition("="))
@@ -178,9 +177,10 @@ class Boards:
 
     def key_of(self, item: pytest.Item, name: str) -> str:
         """A test's id without its board, so that it is the same alone and among others."""
+        # Not from its node id, to which xdist before 3.9 adds the test's group.
+        start = f"{item.parent.nodeid}::" if item.parent else ""
         if KIND not in getattr(getattr(item, "callspec", None), "params", {}):
-            return item.nodeid
-        start = item.nodeid.removesuffix(item.name)
+            return f"{start}{item.name}"
         function, _, ids = item.name.removesuffix("]").partition("[")
         rest = f"-{ids}-".replace(f"-{name}-", "-", 1)[1:-1]
         return f"{start}{function}[{rest}]" if rest else f"{start}{function}"

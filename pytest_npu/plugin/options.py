@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -73,19 +74,23 @@ def on_command_line(config: pytest.Config, name: str) -> bool:
     return config.getoption(f"npu_{name}") is not None
 
 
+def in_ini(config: pytest.Config, name: str) -> Any:
+    try:
+        return config.getini(f"npu_{name}")
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"ini setting npu_{name}: {error}") from None
+
+
 def value(config: pytest.Config, name: str) -> Any:
     """A list, a switch, a number or text. The last two are ``None`` when not given."""
-    kind, key = _OPTIONS[name].kind, f"npu_{name}"
-    try:
-        given = config.getoption(key) if on_command_line(config, name) else config.getini(key)
-    except (ValueError, TypeError) as error:
-        raise UsageError(f"ini setting {key}: {error}") from None
+    typed = on_command_line(config, name)
+    given = config.getoption(f"npu_{name}") if typed else in_ini(config, name)
     if given == "":
         # An unset variable in a CI script must not switch a gate off.
-        if on_command_line(config, name):
+        if typed:
             raise UsageError(f"{flag(name)} is empty")
         return None
-    if kind != "number":
+    if _OPTIONS[name].kind != "number":
         return given
     try:
         if 0 <= float(given) < math.inf:
@@ -97,9 +102,10 @@ def value(config: pytest.Config, name: str) -> Any:
 
 def anchored(config: pytest.Config, name: str, text: str) -> Path:
     """A path on the command line starts where pytest was run, one in an ini file at that file."""
-    from_ini = config.inipath and not on_command_line(config, name)
-    start = config.inipath.parent if config.inipath and from_ini else config.invocation_params.dir
-    return start / Path(text).expanduser()
+    if not text:
+        raise UsageError(f"{flag(name)} is empty")
+    ini = None if on_command_line(config, name) else config.inipath
+    return (ini.parent if ini else config.invocation_params.dir) / os.path.expanduser(text)
 
 
 def path(config: pytest.Config, name: str) -> Path | None:

@@ -24,8 +24,13 @@ if TYPE_CHECKING:
     from _pytest.terminal import TerminalReporter
 
 _ROWS_UNLESS_VERBOSE = 50
+_UNGATED = (
+    "The run fails, since its baseline gated nothing. Record these tests on this board with "
+    "--npu-update-baseline, or name another baseline or none."
+)
 #: Options that leave out some tests of a file.
 _SELECTORS = ("keyword", "markexpr", "deselect", "lf", "stepwise")
+_RUN_NO_TEST = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_test", "cacheshow")
 
 
 class Reporter:
@@ -36,14 +41,13 @@ class Reporter:
         baseline: Path | None,
         update_baseline: bool,
     ) -> None:
-        # A test may change the working folder and not change back.
-        here = config.invocation_params.dir
+        """The paths are absolute, since a test may change the working folder."""
         self._config = config
-        self._reports = list(dict.fromkeys(here / path for path in reports))
+        self._reports = list(dict.fromkeys(reports))
         self._update = update_baseline
         self._baseline: Baseline | None = None
         if baseline is not None:
-            self._baseline = Baseline.load(here / baseline, missing_ok=update_baseline)
+            self._baseline = Baseline.load(baseline, missing_ok=update_baseline)
         for path in self._reports:
             output.check_report_path(path)
             if self._baseline and path.resolve() == self._baseline.path.resolve():
@@ -77,7 +81,7 @@ class Reporter:
         try:
             return (yield)
         finally:
-            if not any(self._config.getoption(n, False) for n in ("collectonly", "setuponly")):
+            if not any(self._config.getoption(name, False) for name in _RUN_NO_TEST):
                 self._finish(session)
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
@@ -102,6 +106,7 @@ class Reporter:
         )
         if self._baseline:
             run = self._with_baseline(run, self._baseline, session, gave_up)
+            self._fail_if_ungated(run, session)
         self._run = run = run.model_copy(update={"exit_status": int(session.exitstatus)})
         for path in self._reports:
             with self._writing(f"report {path}", session):
@@ -125,11 +130,24 @@ class Reporter:
                 use["missing"] = tuple(key for key in run.baseline.missing if key not in stored)
         return run.model_copy(update={"baseline": run.baseline.model_copy(update=use)})
 
+    def _fail_if_ungated(self, run: Run, session: pytest.Session) -> None:
+        """A gate that met none of its entries fails, unless the user chose to leave those out."""
+        use, config = run.baseline, self._config
+        if self._update or session.exitstatus or not use or use.compared or not use.missing:
+            return
+        chosen = self._selects() or config.args_source == pytest.Config.ArgsSource.ARGS
+        if not (chosen and use.not_run):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            self._notes.append((_UNGATED, "red"))
+
+    def _selects(self) -> bool:
+        config = self._config
+        by_option = any(config.getoption(name, None) for name in _SELECTORS)
+        return by_option or any("::" in arg for arg in config.args)
+
     def _gone_test(self, run: Run, gave_up: bool) -> Callable[[str], bool]:
         """A test is gone if its file is, or if all of its file ran without it."""
-        config = self._config
-        narrowed = any(config.getoption(name, None) for name in _SELECTORS)
-        partial = narrowed or gave_up or run.interrupted or any("::" in a for a in config.args)
+        partial = self._selects() or gave_up or run.interrupted
         whole = {test.id.partition("::")[0] for test in run.tests if "::" in test.id}
         # A test that never reached a board has no key, so its parameters cannot be told apart.
         unsure = {test.id.partition("[")[0] for test in run.tests if test.board is None}
@@ -138,7 +156,7 @@ class Reporter:
             file = key.partition("::")[0]
             if file in whole:
                 return not partial and key.partition("[")[0] not in unsure
-            return not os.path.exists(config.rootpath / file)
+            return not os.path.exists(self._config.rootpath / file)
 
         return is_gone
 

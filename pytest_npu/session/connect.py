@@ -64,7 +64,8 @@ def supply_for(request: Request) -> Supply:
         except (ImportError, AttributeError, ValueError) as error:
             raise UsageError(f"profile {request.profile.name}: simulator: {error}") from None
         supply = maker(request)
-    elif request.host:
+    elif request.host or request.faults:
+        # This one needs no lab, so faults are refused even where none can be had.
         from pytest_npu.board.desk import DeskSupply
 
         supply = DeskSupply(request)

@@ -46,6 +46,12 @@ def test_each_worker_has_a_board_and_a_file_can_stay_on_one(project):
     assert len(units(project.run(*SIM, "-n", "2", "--dist", "loadfile"))) == 1
 
 
+def test_a_tests_group_is_no_part_of_its_key(project):
+    project.tests("@pytest.mark.xdist_group('one')\ndef test_it(npu_board): pass")
+    rows = project.run(*SIM, "--board", "sim-imx93", "-n", "1", "--dist", "loadgroup").rows
+    assert [row["npu"]["key"] for row in rows] == ["test_it.py::test_it"] * 2
+
+
 def test_a_board_that_does_not_boot_is_set_aside(project):
     project.tests(MANY)
     result = project.run(*SIM, "-n", "2", "--npu-fault", "no-boot:1")

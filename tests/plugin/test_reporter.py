@@ -133,6 +133,32 @@ def test_a_failed_comparison_is_not_stored(project):
     assert list(stored["tests"]) == ["test_it.py::test_good"]
 
 
+def test_a_baseline_that_gates_nothing_fails_the_run_unless_its_tests_were_left_out(workspace):
+    def run(*options, board="--board=sim-imx95"):
+        result = workspace.runpytest_subprocess(*filter(None, [board]), *options)
+        assert ("The run fails" in result.stdout.str()) == (result.ret == 1)
+        return result.ret
+
+    workspace.makeini("[pytest]\nnpu_baseline = baseline.json")
+    workspace.makepyfile(test_old=OWN_TEST.format("old"))
+    assert run("--npu-update-baseline") == 0
+    workspace.makepyfile(test_new=OWN_TEST.format("new") + "def test_plain(): pass")
+    assert [run(), run("-k", "test_new"), run("test_new.py"), run(board=None)] == [0] * 4
+    assert run("-k", "plain", board="--board=sim-imx93") == 0
+    assert run("-k", "test_new", board="--board=sim-imx93") == 1
+    assert run("--ignore=test_old.py") == 1
+    Path("test_old.py").rename("test_moved.py")
+    assert run(".", *REPORTS) == 1
+    assert (record().exit_status, record().verdict) == (1, "failed")
+    assert "NOTHING WAS GATED" in Path("out/run.md").read_text()
+
+
+def test_listing_fixtures_replaces_no_report(workspace):
+    Path("run.md").write_text("the last run")
+    assert workspace.runpytest_subprocess(*SUITE, "--npu-report=run.md", "--fixtures").ret == 0
+    assert Path("run.md").read_text() == "the last run"
+
+
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_writes_reports_and_no_baseline(workspace, monkeypatch, stop):
     summary = workspace.path / "summary.md"
