@@ -31,7 +31,7 @@ class ModelSuites:
         here = config.invocation_params.dir
         # The shell makes arguments of all but the first match of a glob that was not quoted.
         named = [arg.partition("::")[0] for arg in config.args]
-        patterns = [*map(str, globs), *(arg for arg in named if arg.endswith(_SUFFIX))]
+        patterns = [*globs, *(arg for arg in named if arg.endswith(_SUFFIX))]
         models = sorted({model for pattern in patterns for model in _models(pattern, here)})
         settings = SuiteSettings(config.rootpath, models)
         self._path2tests = {model: _tests(model, settings) for model in models}

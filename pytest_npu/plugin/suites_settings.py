@@ -13,16 +13,15 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, ConfigDict, Field
 
 from pytest_npu.board.profile import Text
-from pytest_npu.checks.parity_options import check_options
+from pytest_npu.checks.parity_options import REFERENCES, check_options
 from pytest_npu.errors import UsageError
 from pytest_npu.files import MIB, read_text
 from pytest_npu.schema import Strict, validate
+from pytest_npu.session.paths import PARITY_FILES
 from pytest_npu.text import suggest
 
 Check = Literal["delegation", "parity", "latency"]
 _TABLE = "pytest-npu"
-#: The parity options whose value may be a file.
-_PARITY_FILES = ("expected", "labels", "reference")
 _CHECK2KEYS = {
     "delegation": ("min_ratio", "by", "max_partitions", "on_npu"),
     "parity": ("inputs", "parity"),
@@ -122,8 +121,8 @@ class SuiteSettings:
 
     def parity_options(self, settings: Settings, model: Path) -> dict[str, Any]:
         options = dict(settings.parity)
-        for name in _PARITY_FILES:
-            if isinstance(value := options.get(name), str) and value not in ("host", "board"):
+        for name in PARITY_FILES:
+            if isinstance(value := options.get(name), str) and value not in REFERENCES:
                 options[name] = self.path(value, model)
         if isinstance(outputs := options.get("per_output"), dict):
             # Every key of a TOML table is text, an output's position too.

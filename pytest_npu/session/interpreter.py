@@ -22,6 +22,7 @@ from pytest_npu.model import Model
 from pytest_npu.runtime import Inference, LoadOptions, RemoteInterpreter
 from pytest_npu.runtime.values import Array, Details
 from pytest_npu.session.loading import Plan, convert_for
+from pytest_npu.session.paths import located_parity
 from pytest_npu.stacks import compiler_of
 
 if TYPE_CHECKING:
@@ -227,8 +228,11 @@ class NpuInterpreter(BoardInterpreter):
     def _audit(self) -> InferenceAudit:
         watch = self._board.watch
         use = watch.use(self)
-        use.audit = use.audit or InferenceAudit(self._subject, **(watch.audit or {}))
+        use.audit = use.audit or InferenceAudit(self._subject, **self._located(**watch.audit or {}))
         return use.audit
+
+    def _located(self, **arguments: Any) -> dict[str, Any]:
+        return located_parity(arguments, self._board.settings.root)
 
     @contextlib.contextmanager
     def _checking(self) -> Iterator[RemoteInterpreter]:
@@ -278,7 +282,7 @@ class NpuInterpreter(BoardInterpreter):
         __tracebackhide__ = True
         use = self._board.watch.use(self)
         with self._checking():
-            parity = compare(self._subject(), inputs, **options)
+            parity = compare(self._subject(), **self._located(inputs=inputs, **options))
         use.add_parity(parity)
         return parity
 
@@ -304,7 +308,7 @@ class NpuInterpreter(BoardInterpreter):
         __tracebackhide__ = True
         use = self._board.watch.use(self)
         with self._checking():
-            culprit = blame(self._subject(), inputs, **options)
+            culprit = blame(self._subject(), **self._located(inputs=inputs, **options))
         use.blame = culprit or use.blame
         return culprit
 

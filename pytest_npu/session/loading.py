@@ -13,6 +13,7 @@ from pytest_npu.errors import CheckFailed, UsageError
 from pytest_npu.findings import Finding, describe
 from pytest_npu.model import Model
 from pytest_npu.runtime import LoadOptions
+from pytest_npu.session.paths import located
 from pytest_npu.stacks import compiler_of
 from pytest_npu.stacks.convert import Conversion, convert
 
@@ -133,12 +134,10 @@ def _mapping(name: str, value: Mapping[str, object] | None) -> Mapping[str, obje
 
 
 def _read(board: Board, model: ModelLike, name: str | None = None) -> Model:
-    """A relative path starts at the current folder, or failing that at the project's root."""
     __tracebackhide__ = True
     if isinstance(model, str | os.PathLike):
         root = board.settings.root
-        if not os.path.exists(model) and os.path.exists(root / model):
-            model = root / model
+        model = located(model, root)
         path = Path(os.path.abspath(model))
         name = name or str(path.relative_to(root) if path.is_relative_to(root) else model)
     return Model.load(model, name)
