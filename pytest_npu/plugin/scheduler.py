@@ -134,9 +134,10 @@ class BoardScheduling:
 
     def _start(self) -> None:
         first, *others = self._node2collection.values()
-        if different := next((other for other in others if other != first), None):
-            self._on_mismatch(first, different)
-        self.collection = [] if different is not None else first
+        different = [other for other in others if other != first]
+        if different:
+            self._on_mismatch(first, different[0])
+        self.collection = [] if different else first
         name2group: dict[tuple[Kind, str | int], list[int]] = {}
         for index, (kind, name) in enumerate(self._ledger.plan() if self.collection else ()):
             self._kinds.append(kind)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -82,11 +83,12 @@ def test_every_test_ends_exactly_once_whatever_goes_wrong(kinds, size, counts, m
     assert ledger.given_up <= {kind for _, kind in lost}
 
 
-def test_workers_that_collected_different_tests_run_none():
+@pytest.mark.parametrize("other", [["y"], []])
+def test_workers_that_collected_different_tests_run_none(other):
     seen = []
     scheduler = BoardScheduling(2, {}, Ledger([None]), lambda *both: seen.append(both))
-    for name in "xy":
+    for collection in (["x"], other):
         scheduler.add_node(worker := Worker())
-        scheduler.add_node_collection(worker, [name])
+        scheduler.add_node_collection(worker, collection)
     scheduler.schedule()
-    assert (seen, scheduler.tests_finished, worker.queue) == ([(["x"], ["y"])], True, [])
+    assert (seen, scheduler.tests_finished, worker.queue) == ([(["x"], other)], True, [])
