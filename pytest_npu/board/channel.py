@@ -127,3 +127,14 @@ def end(process: subprocess.Popen[bytes], grace: float = 0.5) -> None:
             os.killpg(process.pid, signal.SIGKILL)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(5)
+
+
+def as_group_leader(words: Iterable[str]) -> str:
+    """A shell command that runs ``words`` in a process group of their own, where it can.
+
+    Dropbear leaves a command in the group of the connection, or even of the server. Whoever
+    kills a group must therefore name it as ``-$$``, and never as ``0``.
+    """
+    # As the last command, setsid could itself lead a group, and would then fork and not wait.
+    lead = 'command -v setsid >/dev/null || exec "$@"; setsid "$@"; exit'
+    return f"set -- {shlex.join(words)}; {lead}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import subprocess
@@ -12,13 +13,14 @@ from functools import cached_property
 from pathlib import Path
 from shlex import quote
 
-from pytest_npu.board.channel import Exchange, end
+from pytest_npu.board.channel import Exchange, as_group_leader, end
 from pytest_npu.board.link import CommandResult, Link
 from pytest_npu.errors import BoardError, LinkLost, UsageError
 from pytest_npu.files import MIB
 
 #: When the host goes away the relay's input ends, and it kills whatever the shell still runs.
-_SHELL = 'PATH="$PATH:/usr/sbin:/sbin"; { cat; kill -9 0; } | { sh; kill -9 0; }'
+_RELAY = 'PATH="$PATH:/usr/sbin:/sbin"; { cat; kill -9 -$$; } | { sh; kill -9 -$$; }'
+_SHELL = as_group_leader(["sh", "-c", _RELAY])
 _BACKGROUND = re.compile(r"(?<![&<>|])&(?![&>])")
 _SUDO_WITH_PASSWORD = "sudo -k -S -p '' "
 
@@ -41,6 +43,7 @@ class ShellLink(Link):
     def spawn(self, command: str, *, root: bool = False) -> subprocess.Popen[bytes]:
         if self._closed:
             raise LinkLost("the link to the board is closed")
+        _refuse_nul(command)
         sudo = self._sudo if root else ""
         pipe = subprocess.PIPE
         process = subprocess.Popen(
@@ -69,8 +72,7 @@ class ShellLink(Link):
         return _SUDO_WITH_PASSWORD if self._once(f"{_SUDO_WITH_PASSWORD}true", secret).ok else ""
 
     def run(self, command: str, *, timeout: float = 30, root: bool = False) -> CommandResult:
-        if "\0" in command:
-            raise UsageError("a command cannot hold a NUL character")
+        _refuse_nul(command)
         with self._lock:
             root = root and bool(self._sudo)
             shell = self._root2shell.pop(root, None)
@@ -146,7 +148,8 @@ class ShellLink(Link):
         except OSError as error:
             raise UsageError(f"cannot write {local}: {error.strerror}") from None
         finally:
-            partial.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
     def close(self) -> None:
         self._closed = True
@@ -164,6 +167,11 @@ class LocalLink(ShellLink):
 
     def _argv(self, command: str) -> list[str]:
         return ["/bin/sh", "-c", command]
+
+
+def _refuse_nul(command: str) -> None:
+    if "\0" in command:
+        raise UsageError("a command or path cannot hold a NUL character")
 
 
 def _operand(path: str) -> str:

@@ -16,7 +16,7 @@ from pytest_npu.board.link import CommandResult
 from pytest_npu.board.rig import Request
 from pytest_npu.board.shell import LocalLink
 from pytest_npu.board.ssh import open_host
-from pytest_npu.errors import BoardError, BoardTimeout, LabError, LinkLost
+from pytest_npu.errors import BoardError, BoardTimeout, LabError, LinkLost, UsageError
 
 GENERIC = Request(load_profile("generic"))
 
@@ -64,6 +64,10 @@ def test_a_failed_copy_says_why_and_loses_nothing(link, tmp_path):
         link.get(str(tmp_path / "absent"), kept)
     with pytest.raises(BoardError, match="cannot copy"):
         link.put(kept, str(tmp_path / "absent/file"))
+    with pytest.raises(UsageError, match="Not a directory"):
+        link.get(str(kept), kept / "file")
+    with pytest.raises(UsageError, match="NUL"):
+        link.put(kept, "a\0b")
     assert kept.read_text() == "old"
 
 
@@ -84,6 +88,27 @@ def test_a_background_job_stays_out_of_later_output_and_ends_with_the_link(link)
     assert eventually(lambda: not holding(mark))
     with pytest.raises(LinkLost):
         link.run("true")
+
+
+def test_a_shell_that_ends_spares_a_server_in_its_process_group(tmp_path):
+    class Dropbear(LocalLink):
+        def _argv(self, command):
+            return ["sh", "-c", f'sh -c "$0" 2>&1; touch {tmp_path}/spared', command]
+
+    mark = f"999.{secrets.randbelow(10**9)}"
+    with contextlib.closing(Dropbear()) as link, pytest.raises(BoardTimeout):
+        link.run(f"sleep {mark}", timeout=0.5)
+    assert eventually(lambda: not holding(mark))
+    assert eventually((tmp_path / "spared").exists, 5)
+
+
+def test_a_board_without_setsid_has_its_commands_killed_too(tmp_path):
+    for name in ("sh", "cat", "sleep"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    mark = f"999.{secrets.randbelow(10**9)}"
+    with contextlib.closing(LocalLink({"PATH": str(tmp_path)})) as link:
+        assert link.run(f"sleep {mark} & command -v setsid").stdout == ""
+    assert eventually(lambda: not holding(mark))
 
 
 def test_a_flood_is_refused(link, monkeypatch):

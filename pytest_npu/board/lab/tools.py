@@ -20,11 +20,12 @@ from typing import Any
 
 from labgrid.util.managedfile import ManagedFile
 
+from pytest_npu.board.channel import as_group_leader
 from pytest_npu.board.lab.failure import equipment, failure, last_lines
 
 #: Ends the program when its input closes. A killed pytest's board goes to the next in the queue,
 #: so a flasher must not write on, neither here nor at the far end of ssh.
-_GUARD = 'exec 3<&0; { cat <&3; kill 0; } >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
+_GUARD = 'exec 3<&0; { cat <&3; kill -15 -$$; } >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 _PROGRESS_SECONDS = 10
 _KEPT_BYTES = 1 << 16
 _NOISE = re.compile(r"\x1b\[[0-?]*[@-~]")
@@ -65,7 +66,7 @@ class Workbench:
         """Return what the program printed, or raise ``LabError``."""
         command = ["sh", "-c", _GUARD, "sh", *words]
         if prefix := self.resource and self.resource.command_prefix:
-            command = [*prefix, shlex.join(command)]
+            command = [*prefix, shlex.join(["sh", "-c", as_group_leader(command)])]
         process = subprocess.Popen(
             command,
             stdin=subprocess.PIPE,
