@@ -31,7 +31,7 @@ def _operator(value: str) -> str | None:
 
 
 def _operator_or_tensor(value: str) -> str | None:
-    """Any text may name a tensor, so only what looks like a misspelt operator is refused."""
+    """Any text may name a tensor, so the NPU judges all but what looks like a misspelt operator."""
     in_capitals = re.fullmatch(r"[A-Z][A-Z0-9_]*", value) and not re.search(r"_\d+$", value)
     return _operator(value) if in_capitals and suggest(value, operator_names()) else None
 

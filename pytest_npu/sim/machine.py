@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
@@ -20,7 +20,7 @@ from pytest_npu.errors import LabError, UsageError
 from pytest_npu.sim import onboard, tree
 from pytest_npu.sim.faults import operator_names, parse_faults
 from pytest_npu.sim.hardware import HARDWARE, MICROCODE, OTHER_MICROCODE, Hardware
-from pytest_npu.sim.onboard import kernel
+from pytest_npu.sim.onboard import hits, kernel
 from pytest_npu.sim.onboard.programs import remove
 
 PYTHON_VARIABLE = "PYTEST_NPU_SIM_PYTHON"
@@ -30,7 +30,9 @@ class Machine:
     """It starts with the power off. ``faults`` hold for its whole life."""
 
     def __init__(self, hardware: Hardware, unit: int = 0, faults: Sequence[str] = ()) -> None:
-        self._unit, self._own_faults = unit, tuple(faults)
+        self._unit, self.own_faults = unit, tuple(faults)
+        #: Those of the present test.
+        self.passing_faults: tuple[str, ...] = ()
         self.faults = parse_faults(faults)
         # Versions are read once in a run, so only the run's own faults show in them.
         if "needs-conversion" in self.faults and hardware.stack == "neutron":
@@ -97,14 +99,30 @@ class Machine:
     def set_faults(self, faults: Sequence[str]) -> None:
         """Replace the faults that hold beside its own."""
         before = tree.npu_files(self.hardware, self.faults)
-        self.faults = parse_faults([*self._own_faults, *faults])
+        self.faults = parse_faults([*self.own_faults, *faults])
+        self.passing_faults = tuple(faults)
         after = tree.npu_files(self.hardware, self.faults)
         for path in before.keys() - after.keys():
             Path(self.root + path).unlink(missing_ok=True)
         self._write({path: file for path, file in after.items() if before.get(path) != file})
+        hits.keep_only(self.kernel, self.own_faults)
         self._serial += 1
         state = {"serial": self._serial, "faults": self.faults}
         self.kernel.write(kernel.FAULTS, json.dumps(state))
+
+    def missed(self, faults: Iterable[str]) -> list[str]:
+        """Those of the present ``faults`` that need something to act on, and have had nothing."""
+        found = hits.read(self.kernel)
+        return [
+            fault
+            for fault in faults
+            if (fault.startswith(("bad-op:", "rejects:")) or self._stops_boot(fault))
+            and not found.get(fault)
+        ]
+
+    def _stops_boot(self, fault: str) -> bool:
+        name, _, unit = fault.partition(":")
+        return name == "no-boot" and (not unit or int(unit) == self._unit)
 
     def power_off(self) -> None:
         if self.kernel.up:
@@ -115,7 +133,8 @@ class Machine:
         if self.kernel.up:
             return
         self.kernel.print("", "U-Boot 2024.04 (simulated)", f"Model: {self.hardware.model}")
-        if any(unit == "" or int(unit) == self._unit for unit in self.faults.get("no-boot", ())):
+        if stops := list(filter(self._stops_boot, [*self.own_faults, *self.passing_faults])):
+            hits.add(self.kernel, dict.fromkeys(stops, True))
             self.kernel.print("Bad Linux ARM64 Image magic!", "u-boot=> ")
             return
         self.kernel.print("Starting kernel ...")

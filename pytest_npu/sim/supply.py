@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import os
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -117,7 +118,15 @@ class SimRig(Rig):
         return self.machine.read_console(since).decode(errors="replace")
 
     def set_faults(self, faults: Sequence[str]) -> None:
+        self._tell_missed(self.machine.passing_faults)
         self.machine.set_faults(faults)
+
+    def _tell_missed(self, faults: Sequence[str]) -> None:
+        """A gate that stayed green under such a fault has been proven neither good nor bad."""
+        for fault in self.machine.missed(faults):
+            booting = fault.startswith("no-boot")
+            why = "the board was not booted" if booting else "the NPU had no such operator to run"
+            self._request.say(f"{self.name}: the fault {fault} did nothing, since {why}")
 
     def converter_args(self) -> tuple[str, ...]:
         """The stand-in converter decides what this NPU takes, so it must hear of ``rejects``."""
@@ -134,6 +143,7 @@ class SimRig(Rig):
     def close(self) -> None:
         with contextlib.suppress(Exception):
             self._drop_link()
+            self._tell_missed([*self.machine.own_faults, *self.machine.passing_faults])
         self.machine.close()
 
 
@@ -162,6 +172,13 @@ class SimSupply(Supply):
         name = f"{self.request.profile.name}-{slot}"
         if name in exclude:
             raise LabError(f"{name} was set aside, and this process has no other simulated board")
+        units = max(slot + 1, int(os.environ.get("PYTEST_XDIST_WORKER_COUNT") or 1))
+        for unit in parse_faults(self._faults).get("no-boot", ()):
+            if unit and int(unit) >= units:
+                raise UsageError(
+                    f"fault 'no-boot:{unit}': this run has {count(units, 'unit')}, numbered from "
+                    f"0. Pass -n {int(unit) + 1}, or write no-boot for every unit."
+                )
         machine = Machine(HARDWARE[self._options.hardware], slot, self._faults)
         return SimRig(name, machine, self.request)
 

@@ -70,6 +70,13 @@ def test_each_fault_is_red_with_its_finding_and_the_next_test_is_green(project, 
     assert dict(zip(BOARDS[board], causes, strict=True)) == BOARDS[board]
 
 
+def test_a_misspelt_bad_op_is_red_even_inside_a_converted_model(project):
+    project.tests(EXAMPLE)
+    result = project.run("--board=sim-imx95-bsp6.12", "--npu-convert", "--npu-fault=bad-op:conv_2d")
+    assert result.ret == 1
+    assert "Did you mean 'CONV_2D'?" in result.texts["test_model"]
+
+
 def test_converted_detector_and_int8_mobilenet_pass_where_plain_ones_fail(project, public_model):
     models = [str(YOLO), str(public_model("mobilenet_v1_0.25_128_quant"))]
     flags = "[--convert-inputs-uint8-to-int8, --convert-outputs-uint8-to-int8]"

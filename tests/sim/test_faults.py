@@ -96,8 +96,48 @@ def test_bad_op_zeroes_the_first_quarter_of_the_channels(rig, load, name):
     assert not np.array_equal(expected, healthy)
     rig.set_faults([f"bad-op:{name}"])
     assert np.array_equal(npu.run(*inputs)[0], expected)
-    rig.set_faults(["bad-op:ADD", "bad-op:another tensor"])
+    rig.set_faults(["bad-op:ADD"])
     assert np.array_equal(npu.run(*inputs)[0], healthy)
+
+
+@pytest.mark.parametrize(
+    ("name", "meant"), [("conv_2d", "CONV_2D"), (RESULT.name[1:], RESULT.name)]
+)
+def test_bad_op_with_a_name_that_nothing_has_is_an_error(rig, load, name, meant):
+    npu = load(ONE_CONV)
+    rig.set_faults([f"bad-op:{name}"])
+    with pytest.raises(RuntimeError, match="names no operator type") as error:
+        npu.run(*sample(npu))
+    assert f"Did you mean {meant!r}?" in str(error.value)
+
+
+def test_a_model_may_lack_a_tensor_that_another_under_the_same_fault_has(rig, load):
+    fault = f"bad-op:{GRAPH.tensors[GRAPH.outputs[0]].name}"
+    part = load(ONE_CONV)
+    inputs = sample(part)
+    (healthy,) = part.run(*inputs)
+    rig.set_faults([fault])
+    load(MODEL)
+    assert np.array_equal(part.run(*inputs)[0], healthy)
+    rig.set_faults([fault])
+    with pytest.raises(RuntimeError, match="names no operator type"):
+        part.run(*inputs)
+
+
+def test_a_fault_that_had_nothing_to_act_on_is_named_when_it_ends():
+    said = []
+    on_cpu = f"bad-op:{GRAPH.tensors[GRAPH.outputs[0]].name}"
+    passing = ["bad-op:SOFTMAX", on_cpu, "rejects:SOFTMAX", "rejects:TANH", "no-boot"]
+    with simulated("sim-imx95", "bad-op:CONV_2D", "bad-op:PAD", say=said.append) as rig:
+        with on_npu(rig) as load:
+            rig.set_faults([*passing, "rejects:ADD", f"bad-op:{RESULT.name}"])
+            npu = load(MODEL)
+            npu.run(*sample(npu))
+        rig.set_faults([])
+        assert [line.split()[3] for line in said] == passing
+    assert said[len(passing) :] == [
+        "sim-imx95-0: the fault bad-op:PAD did nothing, since the NPU had no such operator to run"
+    ]
 
 
 def test_frozen_and_zero_outputs_come_and_go_on_an_open_interpreter(rig, load):

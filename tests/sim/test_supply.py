@@ -111,13 +111,16 @@ def test_labgrid_drives_the_power_and_reads_the_console():
         assert rig.bring_up().run("true").ok
 
 
-def test_no_boot_stops_one_unit_or_all():
+def test_no_boot_stops_one_unit_or_all(monkeypatch):
+    monkeypatch.setenv("PYTEST_XDIST_WORKER_COUNT", "2")
     for fault, slot in (("no-boot", 0), ("no-boot:1", 1)):
         refusal = pytest.raises(LabError, match=rf"(?s)sim-imx95-{slot} did not boot.*u-boot=>")
         with refusal, simulated("sim-imx95", fault, slot=slot):
             pass
     with simulated("sim-imx95", "no-boot:1", slot=0) as rig:
         assert rig.name == "sim-imx95-0"
+    with pytest.raises(UsageError, match="this run has 2 units"):
+        SimSupply(Request(load_profile("sim-imx95"), faults=("no-boot:2",))).take(0, 0)
 
 
 def test_a_unit_that_was_set_aside_is_not_handed_out_again():

@@ -66,6 +66,9 @@ class Delegate:
     def __init__(self, operator_names: Sequence[str]) -> None:
         self.operator_names = operator_names
         self.broken: frozenset[str] = frozenset()
+        #: The operator types and output tensors of the model, and those of them that were taken.
+        self.offered: set[str] = set()
+        self.taken: set[str] = set()
         self._partitions: dict[int, Partition] = {}
         self._keys = itertools.count(1)
         self._in_callee = False
@@ -99,6 +102,11 @@ class Delegate:
         graph = Graph(context, self.operator_names)
         plan = graph.plan()
         steps = {step.op.number: step for step in self.choose(graph, plan)}
+        for op in plan:
+            names = graph.names_of(op)
+            self.offered |= names
+            if isinstance(steps.get(op.number), Builtin):
+                self.taken |= names
         self._pending: tuple[Graph, dict[int, Step], list[Partition]] = (graph, steps, [])
         numbers = abi.pack_ints(list(steps))
         if steps and graph.context.replace_nodes(context, self._registration, numbers, delegate):

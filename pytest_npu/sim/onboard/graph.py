@@ -38,6 +38,10 @@ class Graph:
         tensor: abi.Tensor = self.context.tensors[index]
         return tensor
 
+    def names_of(self, op: Op) -> set[str]:
+        """What a fault may call an operator."""
+        return {op.name, *(self.tensor(index).label for index in op.outputs)}
+
     def node(self, number: int) -> tuple[abi.Node, abi.Registration]:
         """Only while the delegate is being applied; both move when a node is added."""
         node, registration = c.c_void_p(), c.c_void_p()

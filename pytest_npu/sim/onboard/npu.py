@@ -15,6 +15,7 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import IO, Any, ClassVar, NamedTuple
 
+from . import hits
 from .delegate import Delegate, Partition, is_quantized_builtin
 from .graph import Failure, Graph, Op
 from .kernel import DEVICE_LOCK, FAULTS, Interrupt, Kernel
@@ -126,6 +127,29 @@ class Npu(Delegate):
                 inner.broken = self.broken
             for partition in self._partitions.values():
                 partition.stuck = None
+            self._note_bad_ops()
+
+    def _apply(self, context: int, delegate: int) -> None:
+        super()._apply(context, delegate)
+        self._note_bad_ops()
+
+    def _note_bad_ops(self) -> None:
+        found = self.broken & self.offered
+        hits.add(self.kernel, {f"bad-op:{name}": name in self.taken for name in found})
+
+    def _refuse_unknown_bad_ops(self) -> None:
+        """A part that is cut from a model may lack the tensor, so every model so far counts."""
+        for name in sorted(self.broken.difference(self.offered, self.operator_names)):
+            if f"bad-op:{name}" not in hits.read(self.kernel):
+                from difflib import get_close_matches
+
+                known = {it.lower(): it for it in (*sorted(self.offered), *self.operator_names)}
+                close = get_close_matches(name.lower(), known, n=1)
+                raise Failure(
+                    f"the fault bad-op:{name} names no operator type, and no tensor that an "
+                    "operator of this model writes."
+                    + (f" Did you mean {known[close[0]]!r}?" if close else "")
+                )
 
     def takes(self, graph: Graph, op: Op) -> bool:
         only = self.kernel.spec["operators"]
@@ -139,6 +163,10 @@ class Npu(Delegate):
     def choose(self, graph: Graph, plan: list[Op]) -> list[Step]:
         if self._closed_because:
             raise self.show(self.symptoms["no-device"], reason=self._closed_because.strerror)
+        # Where the NPU takes only converted models, the converter has done the rejecting.
+        only, rejected = self.kernel.spec["operators"], self.faults.get("rejects", ())
+        left = (op for op in plan if op.name in rejected and is_quantized_builtin(graph, op))
+        hits.add(self.kernel, {f"rejects:{op.name}": not only or op.name in only for op in left})
         return [
             self.compiled(graph, op) if op.is_custom else Builtin(graph, op)
             for op in plan
@@ -156,6 +184,8 @@ class Npu(Delegate):
             experimental_delegates=[inner],
             experimental_op_resolver_type=runtime.OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES,
         )
+        self.offered |= inner.offered
+        self.taken |= inner.taken
         return Compiled(graph, op, inputs, interpreter)
 
     def run(self, partition: Partition) -> None:
@@ -174,6 +204,7 @@ class Npu(Delegate):
         partition.cold = False
 
     def _break_down(self) -> None:
+        self._refuse_unknown_bad_ops()
         if "kernel-panic" in self.faults:
             self.kernel.panic(
                 "SError Interrupt on CPU0, code 0x00000000be000011 -- SError",
