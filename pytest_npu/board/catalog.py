@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -44,8 +45,8 @@ def _find(wanted: str, folders: tuple[Path, ...], known: dict[str, Path]) -> Pat
     if wanted in known:
         return known[wanted]
     if "/" in wanted or wanted.lower().endswith(_SUFFIXES):
-        paths = [folder / Path(wanted).expanduser() for folder in folders]
-        return next((path for path in paths if path.exists()), paths[0])
+        paths = [folder / os.path.expanduser(wanted) for folder in folders]
+        return next((path for path in paths if os.path.exists(path)), paths[0])
     raise UsageError(
         f"unknown board {wanted!r}.{suggest(wanted, known)} Known boards: {', '.join(known)}."
     )
@@ -63,7 +64,7 @@ def _load(path: Path, root: Path, children: tuple[Path, ...]) -> tuple[Profile, 
             raise UsageError(f"{where}: unknown key {key!r}. Did you mean 'extend'?")
     converter = data.get("converter")
     if isinstance(converter, dict) and "/" in str(converter.get("path") or ""):
-        converter["path"] = str(path.parent.absolute() / Path(str(converter["path"])).expanduser())
+        converter["path"] = str(path.parent.absolute() / os.path.expanduser(str(converter["path"])))
     base: dict[str, Any] = {}
     if (extend := data.pop("extend", None)) is not None:
         known = {**known_profiles(root), **_listed(path.parent)}
@@ -129,6 +130,8 @@ def _check_nodes(root: yaml.Node | None) -> None:
                 pending += [key, value]
         elif isinstance(node, yaml.SequenceNode):
             pending += node.value
+        elif "\0" in node.value:
+            raise yaml.MarkedYAMLError(problem="a NUL character", problem_mark=node.start_mark)
         elif not _reads_back(node):
             node.tag = "tag:yaml.org,2002:str"
     raise ValueError(f"it has more than the limit of {_MAX_NODES} values")

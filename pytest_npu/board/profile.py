@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from pytest_npu.schema import Strict
 
@@ -18,12 +19,19 @@ def _as_text(value: object) -> object:
     return str(value) if isinstance(value, int | float) else value
 
 
+def _as_command(text: str) -> str:
+    if not shlex.split(text):
+        raise ValueError("must name a program")
+    return text
+
+
 Text = Annotated[str, BeforeValidator(_as_text)]
+Name = Annotated[str, Field(min_length=1)]
 
 
 class RemoteprocSpec(Strict):
     #: What ``/sys/class/remoteproc/*/name`` reads.
-    name: str
+    name: Name
     #: The state falls back to ``offline`` when nothing uses the NPU.
     stops_when_idle: bool = False
 
@@ -102,13 +110,13 @@ class Profile(Strict):
     #: Words put before the Python command on the board.
     command_prefix: tuple[Text, ...] = ()
     container: str | None = None
-    container_engine: str = "docker"
+    container_engine: Annotated[str, AfterValidator(_as_command)] = "docker"
     container_args: tuple[Text, ...] = ()
     cache_mib: PositiveInt = 256
     timeouts: Timeouts = Timeouts()
     lab: LabSpec = LabSpec()
     #: ``module:name`` of the simulator's ``Supply``. A profile that has one is labelled SIMULATED.
-    simulator: str | None = None
+    simulator: Name | None = None
     simulator_options: dict[str, Any] = Field(default_factory=dict)
 
     @property

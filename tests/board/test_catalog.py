@@ -84,6 +84,11 @@ def test_a_projects_profile_hides_and_may_extend_the_shipped_one(profile, tmp_pa
         ("timeouts: {call: -1}", "timeouts.call"),
         ("extend: imx59-evk", "Did you mean"),
         ("extend: ./mine.yaml", "extends itself"),
+        ("remoteproc: {name: ''}", "remoteproc.name"),
+        ("simulator: ''", "simulator"),
+        ("container_engine: ''", "must name a program"),
+        ("container_engine: doc'ker", "container_engine: No closing quotation"),
+        ('device: "/dev/\\0"', "line 1: a NUL character"),
         ("version: 2", "upgrade pytest-npu"),
         ("user: a\nuser: b", "line 2: the key 'user' is given twice"),
         ("a: [", "line 1"),
@@ -100,6 +105,12 @@ def test_a_bad_profile_names_the_file_and_the_cause(profile, text, said):
     with pytest.raises(UsageError, match=r"mine\.yaml") as caught:
         profile(text)
     assert said in str(caught.value)
+
+
+@pytest.mark.parametrize("path", ["~nobody-here/a.yaml", "a" * 300 + ".yaml"], ids=["home", "long"])
+def test_a_path_that_cannot_exist_is_named(tmp_path, path):
+    with pytest.raises(UsageError, match="board profile"):
+        load_profile(path, tmp_path)
 
 
 def test_an_unknown_board_lists_the_known_ones(tmp_path):
