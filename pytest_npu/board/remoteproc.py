@@ -106,9 +106,6 @@ class Remoteproc:
             raise UsageError("this board's NPU has no remote processor; check remoteproc.present")
         if folder := self._find():
             return folder
-        raise CheckFailed(*self._absent())
-
-    def _absent(self) -> tuple[str, list[Finding]]:
         finding = Finding(
             "device-unavailable",
             "error",
@@ -116,9 +113,8 @@ class Remoteproc:
             "Check that the device tree enables it and that its driver is loaded.",
             f"{_CLASS} holds: {', '.join(self._folder2name().values()) or 'nothing'}",
         )
-        return describe(f"Remoteproc {self.name} is absent.", self._scope.rows, [finding]), [
-            finding
-        ]
+        headline = f"Remoteproc {self.name} is absent."
+        raise CheckFailed(describe(headline, self._scope.rows, [finding]), [finding])
 
     def _read(self, attribute: str) -> str:
         result = self._scope.link().run(f"cat {_CLASS}/{self._folder()}/{attribute}")
@@ -187,8 +183,7 @@ class Remoteproc:
         __tracebackhide__ = True
         if attribute not in ("state", "firmware"):
             raise UsageError(f"attribute must be 'state' or 'firmware', not {attribute!r}")
-        folder = self._folder()
-        self._refuse_if_read_only()
+        folder = self._writable_folder()
         if folder not in self._scope.folder2original:
             self._scope.folder2original[folder] = (self, self.state in _UP, self._read("firmware"))
         # Neither BusyBox's tee nor dash's own printf says why a write failed.
@@ -208,8 +203,9 @@ class Remoteproc:
         error.errno = number
         raise error
 
-    def _refuse_if_read_only(self) -> None:
+    def _writable_folder(self) -> str:
         __tracebackhide__ = True
+        folder = self._folder()
         if self.read_only:
             finding = Finding(
                 "remoteproc-read-only",
@@ -221,20 +217,19 @@ class Remoteproc:
             error = RemoteprocError(describe(headline, self._scope.rows, [finding]), [finding])
             error.errno = errno.EACCES
             raise error
+        return folder
 
     def start(self) -> None:
         """Boot it. One that is up is left alone, since the kernel counts starts."""
         __tracebackhide__ = True
-        self._folder()
-        self._refuse_if_read_only()
+        self._writable_folder()
         if self.state not in _UP:
             self.write("state", "start")
 
     def stop(self) -> None:
         """Stop it, however many times it was started."""
         __tracebackhide__ = True
-        self._folder()
-        self._refuse_if_read_only()
+        self._writable_folder()
         for _ in range(16):
             if self.state in ("offline", "detached"):
                 return
@@ -247,9 +242,8 @@ class Remoteproc:
         A processor that is up is restarted with it.
         """
         __tracebackhide__ = True
+        self._writable_folder()
         was_up = self.state in _UP
-        self._folder()
-        self._refuse_if_read_only()
         name = firmware if isinstance(firmware, str) else self._upload(Path(firmware))
         self.stop()
         self.write("firmware", name)
