@@ -20,17 +20,20 @@ def pytest_itemcollected(item):
         item.add_marker("lab")
 
 
-def give_up(reason):
-    required = os.environ.get("CI") or os.environ.get("PYTEST_NPU_REQUIRE_LAB")
-    (pytest.fail if required else pytest.skip)(reason)
+@pytest.fixture(scope="session")
+def lacking(lacking):
+    """Whoever asks for the lab by name wants no skip."""
+    if os.environ.get("PYTEST_NPU_REQUIRE_LAB"):
+        return lambda what: pytest.fail(f"needs {what}")
+    return lacking
 
 
 @pytest.fixture(scope="session")
-def programs():
+def programs(lacking):
     def require(*names):
         for name in names:
             if not shutil.which(name, path=host.search_path()):
-                give_up(f"needs {name}; run `python -m fixtures.lab install`")
+                lacking(f"{name}; run `python -m fixtures.lab install`")
 
     return require
 
@@ -43,11 +46,11 @@ def image(tmp_path, programs):
 
 # An emulated board that waits in U-Boot takes a whole core, so none outlives its module.
 @pytest.fixture(scope="module")
-def _lab(tmp_path_factory):
+def _lab(tmp_path_factory, lacking):
     try:
         built = build_image()
     except host.Unavailable as error:
-        give_up(str(error))
+        lacking(f"an emulated lab: {error}")
     folder = tmp_path_factory.mktemp("lab")
     with running_lab(folder, built) as lab:
         yield lab
