@@ -117,7 +117,7 @@ def test_a_converted_model_that_the_bsp_ships(board_of, tmp_path):
         found = examine(without_converter(board))
         assert found.verdict == "The NPU runs a model, but its results were not checked."
         (tmp_path / "net.tflite").write_bytes(probe_model().data)
-        assert examine(board).verdict == "The NPU works."
+        assert examine(board).verdict.startswith("The NPU works")
 
 
 def test_nothing_is_left_on_the_board(board_of):

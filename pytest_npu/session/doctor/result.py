@@ -94,10 +94,11 @@ class Examination:
             return "Nothing is known to be wrong, but no model was run on the NPU."
         if not self.steps[-1].checked:
             return "The NPU runs a model, but its results were not checked."
-        warned = any(step.status == "warning" for step in self.steps)
-        return (
-            "The NPU ran a model correctly, but see the warnings." if warned else "The NPU works."
-        )
+        if any(step.status == "warning" for step in self.steps):
+            return "The NPU ran a model correctly, but see the warnings."
+        if any(finding.id == "model-not-converted" for finding in self.findings):
+            return "The NPU works, but a plain model would run on the CPU: model-not-converted."
+        return "The NPU works."
 
     def to_record(self) -> dict[str, Any]:
         return {

@@ -53,7 +53,7 @@ def _steps(
     if model:
         npu, lack = board.interpreter(model, source=source, convert=False), ""
     else:
-        npu, lack = _load_our_own(board, bool(wanted), scratch)
+        npu, lack = _load_our_own(board, wanted, scratch)
     with npu:
         converted = compiler_of(npu._plan.model)
         name = npu._plan.given.name + (f", converted by {converted}" if converted else "")
@@ -62,17 +62,24 @@ def _steps(
             yield _nothing_to_run(board, lack)
             return
         judge_delegation(npu.delegation, findings=npu._findings)
-        note = _conversion_note(board) if wanted and converted else ()
+        note = _conversion_note(board) if converted and (wanted or (wanted is None and not model)) else ()
         yield Step("delegation", npu.delegation.summary, note)
         yield (ran := _inference(board, npu))
         if ran.status != "failed":
             yield _parity(npu)
 
 
-def _load_our_own(board: Board, converted: bool, scratch: Path) -> tuple[NpuInterpreter, str]:
+def _load_our_own(
+    board: Board, needs_conversion: bool | None, scratch: Path
+) -> tuple[NpuInterpreter, str]:
     """The best model to be had, and what is wrong with the converter if that was of no use."""
     model, source, lack = None, None, ""
-    if converted:
+    if needs_conversion is None:
+        plain = board.interpreter(probe_model(), convert=False)
+        if plain.delegation.uses_npu is not False:
+            return plain, ""
+        plain.close()
+    if needs_conversion is not False:
         try:
             return board.interpreter(probe_model(), convert=True), ""
         except ConverterError as error:
