@@ -72,5 +72,9 @@ def cache_dir(name: str) -> Path:
     import platformdirs
 
     folder = Path(os.environ.get("PYTEST_NPU_CACHE") or platformdirs.user_cache_dir("pytest-npu"))
-    (folder / name).mkdir(parents=True, exist_ok=True)
+    try:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        reason = f"{error.strerror}; set PYTEST_NPU_CACHE to a folder that can be written"
+        raise OSError(error.errno, reason, error.filename) from None
     return folder / name

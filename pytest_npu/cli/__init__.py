@@ -49,14 +49,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.passed_on = unknown
     try:
-        return int(args.run(args))
-    except NpuError as error:
-        print(f"pytest-npu: {printable(str(error))}", file=sys.stderr)
-        return (
-            2 if isinstance(error, UsageError) else EXIT_LAB if isinstance(error, LabError) else 1
-        )
+        status = int(args.run(args))
+        # Now, while a closed pipe or a full disk can still be dealt with.
+        print(end="", flush=True)
+        return status
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except (NpuError, OSError) as error:
+        print(f"pytest-npu: {printable(str(error))}", file=sys.stderr)
+        if isinstance(error, UsageError | OSError):
+            return 2
+        return EXIT_LAB if isinstance(error, LabError) else 1
     except KeyboardInterrupt:
         return 130

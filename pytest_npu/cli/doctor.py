@@ -11,7 +11,6 @@ from pathlib import Path
 
 from pytest_npu.board.rig import Request
 from pytest_npu.checks.delegation import resolve_source
-from pytest_npu.cli.output import show
 from pytest_npu.errors import BoardError, LabError, UsageError
 from pytest_npu.files import write_atomically
 from pytest_npu.model import Model
@@ -52,7 +51,7 @@ def run(args: argparse.Namespace) -> int:
             board.settings = replace(board.settings, converter=args.converter)
             examination = examine(board, model, source)
         record = {"board": board and board.info.to_record(), **examination.to_record()}
-        show(json.dumps(record, indent=2) if args.json else str(examination))
+        print(json.dumps(record, indent=2) if args.json else examination, flush=True)
         if args.report:
             _write(args.report, support_report(examination, request, board))
             request.say(f"Wrote {args.report}")

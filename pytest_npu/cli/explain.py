@@ -7,7 +7,6 @@ import json
 import sys
 from pathlib import Path
 
-from pytest_npu.cli.output import show
 from pytest_npu.diagnosis import Diagnosis, diagnose
 from pytest_npu.errors import UsageError
 from pytest_npu.files import MIB, decode, read_bytes
@@ -59,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
     stacks = [get_stack(name) for name in args.stack] if args.stack else None
     log = "\n".join(map(_read, args.logs or ["-"]))
     diagnosis = diagnose(log, stacks) if log.strip() else Diagnosis((_EMPTY,))
-    show(json.dumps(diagnosis.to_record(), indent=2) if args.json else _render(diagnosis))
+    print(json.dumps(diagnosis.to_record(), indent=2) if args.json else _render(diagnosis))
     return int(any(finding.severity == "error" for finding in diagnosis.findings))
 
 

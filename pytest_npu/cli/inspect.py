@@ -13,7 +13,6 @@ from pytest_npu.board.catalog import load_profile
 from pytest_npu.board.profile import Profile
 from pytest_npu.checks.delegation import Delegation, measure_delegation, resolve_source
 from pytest_npu.checks.delegation.measure import forecast
-from pytest_npu.cli.output import show
 from pytest_npu.errors import UsageError
 from pytest_npu.findings import Finding, describe
 from pytest_npu.model import Model, Tensor
@@ -51,8 +50,8 @@ def run(args: argparse.Namespace) -> int:
         replace(f, severity="error") if f.id in _FATAL and not f.suspected else f for f in findings
     ]
     delegation = None
-    if compiler or (profile and log):
-        stack = get_stack(compiler.stack if compiler else profile.stack if profile else "generic")
+    if stack_name := compiler.stack if compiler else profile and log and profile.stack:
+        stack = get_stack(stack_name)
         delegation = measure_delegation(model, source, stack, converter_log=log, loaded=False)
         findings = _with_verdict(findings, delegation)
     if args.json:
@@ -61,13 +60,13 @@ def run(args: argparse.Namespace) -> int:
             "compiler": compiler and compiler.to_record(),
             "delegation": delegation and delegation.to_record(),
         }
-        show(json.dumps(record, indent=2))
+        print(json.dumps(record, indent=2))
     else:
         rows = [("made by", str(compiler or "")), *_model_rows(model, source)]
         if delegation:
             rows += [("NPU", delegation.summary), *delegation.cpu_rows(_LINES)]
         rows += _board_rows(model, profile, findings, plain=delegation is None)
-        show(describe(model.name, rows, findings))
+        print(describe(model.name, rows, findings))
     return int(any(finding.severity == "error" for finding in findings))
 
 

@@ -20,7 +20,7 @@ def doctor(capsys, tmp_path, monkeypatch):
     return doctor
 
 
-@pytest.mark.parametrize("board", ["sim-imx95", "sim-imx95-bsp6.12", "sim-imx93", "sim-imx8mp"])
+@pytest.mark.parametrize("board", ["sim-imx95", "sim-imx93", "sim-imx8mp"])
 def test_a_sound_board(doctor, board):
     status, record = doctor(board, "--json")
     assert (status, record["verdict"]) == (0, "The NPU works.")
@@ -52,9 +52,21 @@ def test_a_faulty_board(doctor, tmp_path, board, fault, step, finding):
     assert [path.name for path in tmp_path.iterdir()] == ["report.md"]
 
 
-def test_a_bsp_that_takes_only_converted_models(doctor, public_model):
-    status, text = doctor("sim-imx95", "--npu-fault", "needs-conversion")
+@pytest.mark.parametrize(
+    "words",
+    [["sim-imx95", "--npu-fault", "needs-conversion"], ["sim-imx95-bsp6.12"], ["./unknown.yaml"]],
+    ids=" ".join,
+)
+def test_a_bsp_that_takes_only_converted_models_works_and_ends_with_that(doctor, tmp_path, words):
+    (tmp_path / "unknown.yaml").write_text("extend: sim-imx95-bsp6.12\nbsp: mainline")
+    status, text = doctor(*words)
     assert (status, "model-not-converted: from BSP 6.12" in text) == (0, True)
+    assert text.endswith(
+        "The NPU works, but a plain model would run on the CPU: model-not-converted.\n"
+    )
+
+
+def test_a_plain_model_that_the_user_names_fails_there(doctor, public_model):
     status, text = doctor("sim-imx95-bsp6.12", "--model", public_model("kws_int8"))
     assert (status, "The delegation step failed: model-not-converted." in text) == (1, True)
 
@@ -62,7 +74,7 @@ def test_a_bsp_that_takes_only_converted_models(doctor, public_model):
 def test_a_microcode_mismatch_is_named(doctor):
     _, record = doctor("sim-imx95-bsp6.12", "--npu-fault", "microcode-mismatch", "--json")
     assert record["findings"][0]["id"] == "microcode-mismatch"
-    assert record["verdict"] != "The NPU works."
+    assert not record["verdict"].startswith("The NPU works")
 
 
 def test_without_a_converter_the_model_is_not_checked(doctor):
@@ -94,8 +106,16 @@ def test_the_report_names_no_host_or_serial(doctor, tmp_path):
         (["--model", "a.tflite"], "cannot read model"),
         (["--report", "."], "names the text file"),
         (["--npu-fault", "typo"], "no such fault"),
+        (["--board", "imx95-evk", "--npu-fault", "hang"], "need a simulated board"),
     ],
 )
 def test_bad_usage(doctor, words, said):
     status, text = doctor("sim-imx95", *words)
     assert (status, said in text) == (2, True)
+
+
+def test_a_cache_that_cannot_be_made_is_named(doctor, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PYTEST_NPU_CACHE", str(tmp_path / "file"))
+    status, text = doctor("sim-imx95-bsp6.12")
+    assert (status != 0, "set PYTEST_NPU_CACHE" in text) == (True, True)
