@@ -6,10 +6,11 @@ import pytest
 
 from fixtures.lab.desk import CARD_DRIVERS, write_environment
 from fixtures.lab.disks import MIB, patch
+from fixtures.processes import eventually
 from pytest_npu.board.lab import proof
 from pytest_npu.board.lab.image import Image
 from pytest_npu.board.lab.proof import RunningSystem
-from pytest_npu.errors import LabError, UsageError
+from pytest_npu.errors import BoardTimeout, LabError, UsageError
 
 pytestmark = pytest.mark.lab
 
@@ -41,6 +42,32 @@ def test_a_board_that_is_up_is_left_running(lab, desk):
     boots = lab.boards["qemu-a"].boots
     assert desk().bring_up().run("uname -m").stdout == "aarch64\n"
     assert lab.boards["qemu-a"].boots == boots
+
+
+def test_a_command_that_overruns_does_not_take_dropbears_connection_with_it(lab, desk):
+    lab.ready("qemu-a")
+    link = desk().bring_up()
+    with pytest.raises(BoardTimeout):
+        link.run("sleep 999", timeout=3)
+    assert eventually(lambda: "sleep 999" not in link.run("ps").stdout)
+
+
+def test_a_console_that_the_kernel_does_not_write_to_is_no_evidence(lab, desk):
+    lab.ready("qemu-a")
+    rig = desk()
+    link = rig.bring_up()
+    for level, silence in ((1, None), (7, "")):
+        assert link.run(f"dmesg -n {level}").ok
+        link = rig.bring_up()
+        assert rig.console(rig.console_mark()) == silence
+
+
+def test_a_chatty_login_does_not_spoil_the_proof(lab, desk, monkeypatch):
+    lab.ready("qemu-a")
+    link = desk().bring_up()
+    argv = link._argv
+    monkeypatch.setattr(link, "_argv", lambda command: argv(f"echo Welcome; {command}"))
+    assert RunningSystem(link, None).difference(Image.open(lab.image, None, print)) is None
 
 
 def test_a_card_is_flashed_and_then_known_until_its_software_changes(lab, desk, said):
@@ -123,6 +150,6 @@ def test_the_users_own_strategy_boots_again_after_it_has_failed(lab, desk):
         rig.power_cycle()
     own.uboot.boot_command, own.uboot.boot_timeout = "run bootcmd", 120
     mark = rig.console_mark()
-    assert rig.power_cycle().run("true").ok
+    assert rig.power_cycle().run("cut -f1 /proc/sys/kernel/printk").stdout == "7\n"
     assert own.status.name == "shell"
     assert "Starting kernel" in rig.console(mark)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ipaddress
 import re
 import shlex
@@ -94,6 +95,13 @@ class Login:
             and not ipaddress.ip_address(address).is_link_local
         ]
 
+    def unmute_kernel(self) -> None:
+        """A ShellDriver silences it on login, and its messages are what the console is kept for."""
+        shell = self._wiring.shell
+        if shell and shell.state is BindingState.active:
+            with contextlib.suppress(Exception):
+                shell.run("dmesg -n 7")
+
     def drop_others(self) -> None:
         """End connections that tests or a strategy opened; on a dead board that takes a minute."""
         for driver in self._wiring.drivers(SSHDriver):
@@ -113,8 +121,7 @@ class Login:
             wiring.console.start_over()
             wiring.console.press_enter()
             wiring.target.activate(wiring.shell)
-            # The driver silences the kernel, whose messages are what the console is recorded for.
-            wiring.shell.run("dmesg -n 7")
+            self.unmute_kernel()
         return wiring.shell
 
     def _options(self, address: str) -> tuple[str, ...]:

@@ -121,14 +121,16 @@ class RunningSystem:
         return device, *self._output(f"dd if={quote(device)} bs={HEAD} count=1", "", 60)
 
     def _output(self, command: str, feed: str, seconds: float) -> tuple[bytes, str]:
-        process = self._link.spawn(command, root=True)
+        # A login script may print first.
+        mark = secrets.token_hex(8)
+        process = self._link.spawn(f"printf {mark}; {command}", root=True)
         try:
             output, complaint = process.communicate(feed.encode(), seconds)
         except subprocess.TimeoutExpired:
             raise BoardTimeout(f"reading the root device did not end in {seconds} s") from None
         finally:
             end(process)
-        return output, complaint.decode(errors="replace").strip()
+        return output.partition(mark.encode())[2], complaint.decode(errors="replace").strip()
 
     def _stamp_for(self, image: Image) -> str | None:
         system = self._link.run(_SYSTEM, root=True, timeout=600)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Protocol
@@ -32,6 +33,7 @@ class LabRig(Rig):
         self._claim: Claim | None = claim
         self._strategy = NpuStrategy(target, request, name, claim.confirm)
         self._console = self._strategy.wiring.console
+        self._kernel_muted = False
         self.can_power_cycle = self._strategy.can_switch
 
     def confirm(self) -> None:
@@ -64,11 +66,15 @@ class LabRig(Rig):
 
     def _ready(self) -> Link:
         self._strategy.transition(Status.linux)
+        link = self._strategy.link
+        assert link
         # A missing NPU is the BSP's failure and not the lab's; the tests will say why.
         with contextlib.suppress(BoardError):
+            # Below level 4, the kernel keeps its errors off the console.
+            levels = link.run("cat /proc/sys/kernel/printk").stdout
+            self._kernel_muted = bool(re.match(r"[0-3]\s", levels))
             self._strategy.transition(Status.npu)
-        assert self._strategy.link
-        return self._strategy.link
+        return link
 
     def console_mark(self) -> int:
         return self._console.mark() if self._console else 0
@@ -76,8 +82,9 @@ class LabRig(Rig):
     def console(self, since: int = 0) -> str | None:
         if not self._console:
             return None
-        # Silence from a console that cannot be read is no evidence that all is well.
-        return self._console.text(since) or (None if self._console.trouble else "")
+        # Silence from a console that is muted or cannot be read is no evidence that all is well.
+        deaf = self._console.trouble or self._kernel_muted
+        return self._console.text(since) or (None if deaf else "")
 
     def close(self) -> None:
         claim, self._claim = self._claim, None

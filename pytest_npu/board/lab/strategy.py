@@ -268,7 +268,6 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
 
     def _boot(self, *, silence: float | None = None, from_prompt: bool = False) -> None:
         self.say(f"{self.wiring.name}: booting")
-        boot = self._boot_from_here()
         if from_prompt or (self._declared_uboot and self.wiring.power):
             if not from_prompt:
                 self.enter_bootloader()
@@ -279,6 +278,7 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
             boot = self._restart()
             if self.own:
                 self.delegate(self.profile.lab.strategy_states.linux)
+                self.login.unmute_kernel()
         boot_id = self._hold(boot.wait(self.login, silence))
         if boot_id and boot_id == self._boot_id and self.can_switch:
             raise boot.failure(
