@@ -18,6 +18,7 @@ from pytest_npu.checks.parity import InferenceAudit, Parity, compare
 from pytest_npu.checks.subject import Subject
 from pytest_npu.diagnosis import diagnose
 from pytest_npu.errors import BoardError, CheckFailed, NpuError
+from pytest_npu.findings import Finding
 from pytest_npu.model import Model
 from pytest_npu.runtime import Inference, LoadOptions, RemoteInterpreter
 from pytest_npu.runtime.values import Array, Details
@@ -28,6 +29,13 @@ from pytest_npu.stacks import compiler_of
 if TYPE_CHECKING:
     from pytest_npu.session.board import Board
     from pytest_npu.session.watch import Watch
+
+_NOT_LOADED = Finding(
+    "unrecognised",
+    "error",
+    "the model did not load, and no rule knows why",
+    "Run pytest-npu doctor, to see whether any model loads.",
+)
 
 
 class BoardInterpreter:
@@ -45,7 +53,12 @@ class BoardInterpreter:
 
     def _load(self) -> None:
         __tracebackhide__ = True
-        self._remote = self._open(self._plan.model, self._plan.options, own=True)
+        try:
+            self._remote = self._open(self._plan.model, self._plan.options, own=True)
+        except BoardError as error:
+            if not any(finding.severity == "error" for finding in error.findings):
+                error.findings += (_NOT_LOADED,)
+            raise
 
     def _open(
         self, model: Model, options: LoadOptions, *, own: bool = False, allocate: bool = True

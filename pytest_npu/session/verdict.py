@@ -112,7 +112,8 @@ def _raise_what_was_caught(board: Board, requirements: Requirements) -> None:
     __tracebackhide__ = True
     for error in () if board.watch.forgiven else board.watch.errors:
         findings = error.findings if isinstance(error, NpuError) else ()
-        if requirements.marked or any(map(is_proof, findings)):
+        # A wrong call, such as invoke() before allocate_tensors(), has no finding.
+        if requirements.marked or any(finding.severity == "error" for finding in findings):
             error.add_note(
                 "The test went on after this error. If that is its purpose, "
                 "call npu_board.forgive()."

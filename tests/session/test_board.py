@@ -13,6 +13,7 @@ from pytest_npu.board.catalog import load_profile
 from pytest_npu.board.kernel_log import Snapshot
 from pytest_npu.board.remoteproc import RemoteprocError
 from pytest_npu.board.rig import Request
+from pytest_npu.errors import BoardError
 from pytest_npu.findings import Finding
 from pytest_npu.report.recorder import read_entry
 from pytest_npu.session import verdict
@@ -112,6 +113,26 @@ def test_an_error_that_only_the_kernel_logged_fails(board):
     )
     with pytest.raises(CheckFailed, match="remoteproc-crash"):
         verdict.judge_logs(board, verdict.Requirements(), board.watch.evidence())
+
+
+@pytest.mark.parametrize("said", ["Frobnicator 17", "Node number 3 (AcmeNpu) failed to prepare."])
+def test_a_caught_failure_that_no_rule_knows_is_no_pass(board, monkeypatch, said):
+    def refuse(*_):
+        raise BoardError(said)
+
+    monkeypatch.setattr(board.agent, "open", refuse)
+    with pytest.raises(BoardError):
+        board.interpreter(DIGITS)
+    with pytest.raises(BoardError, match="The test went on after this error"):
+        verdict.judge(board, verdict.Requirements(), ())
+
+
+def test_a_caught_wrong_call_is_no_failure_of_the_board(board):
+    npu = board.interpreter(DIGITS)
+    npu.resize_tensor_input(npu.get_input_details()[0]["index"], [2, 8, 8, 1])
+    with pytest.raises(RuntimeError, match="not ready"):
+        npu.invoke()
+    verdict.judge(board, verdict.Requirements(), ())
 
 
 def test_a_long_log_is_cut_once_so_that_the_record_counts_what_is_left_out(board):

@@ -62,7 +62,11 @@ def _steps(
             yield _nothing_to_run(board, lack)
             return
         judge_delegation(npu.delegation, findings=npu._findings)
-        note = _conversion_note(board) if converted and (wanted or (wanted is None and not model)) else ()
+        note = (
+            _conversion_note(board)
+            if converted and (wanted or (wanted is None and not model))
+            else ()
+        )
         yield Step("delegation", npu.delegation.summary, note)
         yield (ran := _inference(board, npu))
         if ran.status != "failed":
