@@ -64,7 +64,10 @@ def _number(low: float, high: float, kind: type = Real) -> Callable[[Any], bool]
     def fits(value: Any) -> bool:
         if not isinstance(value, kind) or isinstance(value, bool):
             return False
-        return low <= value <= high and math.isfinite(value)  # type: ignore[operator,arg-type]
+        try:
+            return low <= value <= high and math.isfinite(value)  # type: ignore[operator,arg-type]
+        except OverflowError:  # A whole number that no float holds.
+            return False
 
     return fits
 
@@ -81,7 +84,7 @@ def _is_series(value: Any) -> bool:
 
 
 _SIZE: Rule = ("a number, 0 or more", _number(0, math.inf))
-_COUNT: Rule = ("a whole number, 1 or more", _number(1, math.inf, Integral))
+_COUNT: Rule = ("a whole number, 1 or more and at most a billion", _number(1, 10**9, Integral))
 _SHARE: Rule = ("a share from 0 to 1", _number(0, 1))
 _FINITE: Rule = ("a number", _number(-math.inf, math.inf))
 _SWITCH: Rule = ("True or False", lambda value: isinstance(value, bool))

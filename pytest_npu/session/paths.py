@@ -15,7 +15,7 @@ PARITY_FILES = ("expected", "labels", "reference")
 
 def located(value: Any, root: Path) -> Any:
     """The path under ``root`` if it is found only there. Any other value is left as it is."""
-    is_path = isinstance(value, str | os.PathLike)
+    is_path = isinstance(value, str | os.PathLike) and value != ""
     if is_path and not os.path.exists(value) and os.path.exists(root / value):
         return str(root / value) if isinstance(value, str) else root / value
     return value

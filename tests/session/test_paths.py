@@ -38,3 +38,7 @@ def test_the_current_folder_comes_first_and_words_are_no_paths(tmp_path, monkeyp
     arguments = {"inputs": ["board", "x.npy"], "reference": "board", "preprocess": len}
     assert located_parity(arguments, tmp_path) == arguments
     assert located_parity({"inputs": "board"}, tmp_path) == {"inputs": str(tmp_path / "board")}
+
+
+def test_an_empty_path_is_not_taken_for_the_root(tmp_path):
+    assert located_parity({"inputs": ""}, tmp_path) == {"inputs": ""}

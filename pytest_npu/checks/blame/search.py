@@ -92,6 +92,8 @@ def blame_for(failure: Parity) -> Blame:
 
 def _search(verdict: Verdict) -> _Found:
     trial, graph = verdict.trial, verdict.trial.port.graph
+    if not graph.operators:
+        raise UsageError(f"{trial.subject.model.name} has no operator to blame")
     if verdict.audit and verdict.audit.faults:
         return _operator(trial.subject, trial.port, graph, verdict.audit.faults)
     # The wrong tensor with the least behind it leaves the least to search.

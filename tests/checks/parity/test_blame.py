@@ -175,3 +175,10 @@ def test_an_operator_in_the_body_of_a_loop(load):
     culprit = load(model, "bad-op:step").blame()
     assert (culprit.subgraph, culprit.index, culprit.name) == (2, 1, "ADD")
     assert len(Model.load(culprit.reproducer).subgraphs) == 1
+
+
+def test_a_model_without_operators_has_none_to_blame(load):
+    graph = GraphBuilder()
+    npu = load(graph.build(graph.input((1, 8), "int8", scale=0.5)))
+    with pytest.raises(UsageError, match="no operator to blame"):
+        blame(tampered(npu, shipped=lambda outputs, _: [~outputs[0]]))
