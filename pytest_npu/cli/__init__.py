@@ -54,12 +54,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(end="", flush=True)
         return status
     except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _flush_or_drop()
         return 141
     except (NpuError, OSError) as error:
+        _flush_or_drop()
         print(f"pytest-npu: {printable(str(error))}", file=sys.stderr)
         if isinstance(error, UsageError | OSError):
             return 2
         return EXIT_LAB if isinstance(error, LabError) else 1
     except KeyboardInterrupt:
         return 130
+
+
+def _flush_or_drop() -> None:
+    """Output that cannot be written would fail again as Python exits, and change the status."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
