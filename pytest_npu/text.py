@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+#: The characters that a run keeps of each log and message.
+MAX_TEXT = 32_000
 _CONTROL = re.compile(
     "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]"
 )
@@ -38,10 +40,10 @@ def percent(ratio: float) -> str:
     return f"{text}%"
 
 
-def shortened(text: str, limit: int) -> str:
-    """At most ``limit`` characters: the start and the end, around a count of those left out."""
-    if len(text) <= limit:
+def shortened(text: str) -> str:
+    """At most ``MAX_TEXT`` characters: the start and the end, around a count of those left out."""
+    if len(text) <= MAX_TEXT:
         return text
     gap = "\n[{} characters left out]\n"
-    half = (limit - len(gap.format(len(text)))) // 2
+    half = (MAX_TEXT - len(gap.format(len(text)))) // 2
     return f"{text[:half]}{gap.format(len(text) - 2 * half)}{text[len(text) - half :]}"

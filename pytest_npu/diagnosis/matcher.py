@@ -49,7 +49,7 @@ def diagnose(text: str, stacks: Iterable[Stack] | None = None) -> Diagnosis:
     return Diagnosis(tuple(rank(findings)), _count(runs))
 
 
-def summary_count(text: str, stacks: Iterable[Stack] | None = None) -> Count | None:
+def summary_count(text: str) -> Count | None:
     """``(delegated, total, partitions)`` from a delegate's summary line, which is alike for all."""
     return _count(read_runs(text))
 

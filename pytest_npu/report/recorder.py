@@ -8,9 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pytest_npu.report.record import Board, Entry, Graphs, Operator, Result, Run, badness
-
-#: Each log and message is cut to this many characters, around its middle.
-MAX_TEXT = 32_000
+from pytest_npu.text import shortened
 
 
 def read_entry(entry: Entry, graphs: Graphs) -> tuple[Board | None, Result]:
@@ -19,7 +17,7 @@ def read_entry(entry: Entry, graphs: Graphs) -> tuple[Board | None, Result]:
         {**model, "delegation": _without_graph(model.get("delegation"), graphs)}
         for model in entry.get("models") or ()
     ]
-    logs = {name: _cut(text) for name, text in (entry.get("logs") or {}).items() if text}
+    logs = {name: shortened(text) for name, text in (entry.get("logs") or {}).items() if text}
     board = Board.model_validate(entry["board"]) if entry.get("board") else None
     return board, Result.model_validate({**entry, "board": None, "models": models, "logs": logs})
 
@@ -37,13 +35,6 @@ def _without_graph(delegation: dict[str, Any] | None, graphs: Graphs) -> dict[st
             for op in operators
         )
     return {**rest, "graph": key}
-
-
-def _cut(text: str) -> str:
-    if len(text) <= MAX_TEXT:
-        return text
-    half = MAX_TEXT // 2
-    return f"{text[:half]}\n[{len(text) - MAX_TEXT} characters left out]\n{text[-half:]}"
 
 
 @dataclass
@@ -80,7 +71,7 @@ class Recorder:
         attempt.called |= phase == "call"
         attempt.ended |= phase == "teardown"
         attempt.seconds += max(seconds, 0)
-        attempt.message = "\n\n".join(filter(None, (attempt.message, _cut(message))))
+        attempt.message = "\n\n".join(filter(None, (attempt.message, shortened(message))))
         if entry:
             board, result = read_entry(entry, self._graphs)
             attempt.board = board or attempt.board

@@ -17,8 +17,6 @@ from pytest_npu.session.use import Use
 from pytest_npu.session.watch import ABOUT_DELEGATION, Evidence, is_proof, telling
 from pytest_npu.text import count, shortened
 
-#: No more than the run record keeps, since pytest holds every entry until the run ends.
-_LOG_CHARACTERS = 32_000
 _NOT_FORGIVEN = "npu_board.forgive() does not waive a requires_* marker."
 #: Options of ``requires_parity`` that describe its ``inputs``, and not the test's own inferences.
 _ABOUT_INPUTS = ("inputs", "labels", "task", "expected", "max_drop", "min_score", "preprocess")
@@ -196,6 +194,7 @@ def record(board: Board, evidence: Evidence, error: BaseException | None) -> dic
         "board": board.info.to_record(),
         "unit": board.rig.name,
         "findings": [finding.to_record() for finding in findings],
-        "logs": {name: shortened(text, _LOG_CHARACTERS) for name, text in vars(logs).items()},
+        # Cut now, since pytest holds every entry until the run ends.
+        "logs": {name: shortened(text) for name, text in vars(logs).items()},
         "models": [use.to_record(confirmation) for use in uses],
     }

@@ -1,6 +1,5 @@
 """The HTML report, in a real browser with no network."""
 
-import os
 import shutil
 from itertools import pairwise
 
@@ -17,15 +16,14 @@ BROWSERS = ("chromium", "chromium-browser", "google-chrome")
 
 
 @pytest.fixture(scope="module")
-def browser():
-    give_up = pytest.fail if os.environ.get("CI") else pytest.skip
+def browser(lacking):
     program = next(filter(None, map(shutil.which, BROWSERS)), None)
     if program is None:
-        give_up(f"needs a browser on PATH: one of {', '.join(BROWSERS)}")
+        lacking(f"a browser on PATH: one of {', '.join(BROWSERS)}")
     try:
         from playwright.sync_api import sync_playwright
     except ImportError:
-        give_up("needs the playwright package")
+        lacking("the playwright package")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 

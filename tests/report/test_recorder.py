@@ -4,7 +4,8 @@ import pytest
 
 from fixtures.runs import board, delegation, entry, finding, model, nasty_run, run
 from pytest_npu.report.record import Run
-from pytest_npu.report.recorder import MAX_TEXT, Recorder
+from pytest_npu.report.recorder import Recorder
+from pytest_npu.text import MAX_TEXT
 
 
 def one_test(*phases):

@@ -14,6 +14,7 @@ from pytest_npu.checks.delegation.partitions import Claims, Key, Nodes, Probe
 from pytest_npu.checks.delegation.reasons import NOT_KNOWN, why_added, why_on_cpu
 from pytest_npu.checks.delegation.result import Delegation, Evidence, Place, Placement
 from pytest_npu.checks.delegation.source import why_no_source
+from pytest_npu.diagnosis import summary_count
 from pytest_npu.errors import ModelError
 from pytest_npu.model import Model, Operator, Subgraph
 from pytest_npu.stacks import Stack, compiler_of, get_stack
@@ -48,7 +49,7 @@ def measure_delegation(
     compiler = compiler_of(model)
     custom_op = get_stack(compiler.stack).custom_op if compiler else None
     source = source or (None if compiler else model)
-    logged = _logged(output, stack) if nodes is None else None
+    logged = summary_count(output) if nodes is None else None
     claims, evidence = (
         _claims(model, custom_op, nodes, probe, logged)
         if loaded
@@ -104,12 +105,6 @@ def forecast(model: Model, stack: Stack, profile: Profile) -> Delegation:
 def _operators(model: Model) -> Iterable[tuple[Subgraph, Operator]]:
     graphs = (model.subgraphs[index] for index in model.reachable)
     return ((graph, op) for graph in graphs for op in graph.operators)
-
-
-def _logged(output: str, stack: Stack) -> _Count | None:
-    from pytest_npu.diagnosis import summary_count
-
-    return summary_count(output, [stack]) if output else None
 
 
 def _summary_line(output: str) -> str:
