@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks import reports, suites, wire
+from benchmarks import parity_cost, reports, suites, wire
 from benchmarks.boards import Boards, Unavailable
 from benchmarks.measure import Result
 from pytest_npu.text import suggest
@@ -33,6 +33,7 @@ ROWS: dict[str, dict[str, Callable[..., Iterable[Result]]]] = {
         "emulated": partial(wire.many_samples, model_of=wire.tiny),
     },
     "no-board": {"host": suites.no_board},
+    "parity": {"simulated": parity_cost.default_check},
     "compared": {"simulated": suites.many_compared},
     "operators": {"simulated": suites.many_operators},
     "tests": {"simulated": suites.many_tests},
