@@ -10,6 +10,8 @@ from pathlib import Path
 from pytest_npu.errors import UsageError
 
 MIB = 1 << 20
+#: How a file starts that Git LFS has not fetched, and what to call it.
+LFS_MARK, LFS_POINTER = "version https://git-lfs", "a Git LFS pointer; run `git lfs pull`"
 
 
 def decode(data: bytes) -> str:

@@ -133,8 +133,8 @@ def check_options(**options: Any) -> ParityOptions:
     for name in ("max_drop", "min_score"):
         if name in given and "task" not in given:
             raise UsageError(f"{name} needs labels or a task")
-    if isinstance(given.get("task"), str) and given.get("max_drop", 0) > 1:
-        raise UsageError(f"max_drop must be {_SHARE[0]}, not {given['max_drop']!r}")
+        if isinstance(given.get("task"), str) and given.get(name, 0) > 1:
+            raise UsageError(f"{name} must be {_SHARE[0]}, not {given[name]!r}")
     if "expected" in given and "reference" in given:
         raise UsageError("give expected or reference, not both: stored outputs are the reference")
     if given.get("deep") and given.get("inner") is False:

@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 
 from pytest_npu.errors import ModelError, UsageError
-from pytest_npu.files import MIB, read_bytes
+from pytest_npu.files import LFS_MARK, LFS_POINTER, MIB, read_bytes
 from pytest_npu.model.flatbuffer import Damaged
 from pytest_npu.model.graph import Signature, Subgraph
 from pytest_npu.text import printable
@@ -19,7 +19,7 @@ MAX_MODEL_BYTES = 1024 * MIB
 
 #: What gets saved under a model's name, by how the file starts.
 _LOOKALIKES = {
-    rb"(\xef\xbb\xbf)?version https://git-lfs": "a Git LFS pointer; run `git lfs pull`",
+    rb"(\xef\xbb\xbf)?" + LFS_MARK.encode(): LFS_POINTER,
     rb"(\.\./)*\.git/annex/|/annex/objects/": "a git-annex pointer; run `git annex get`",
     rb"\x08[\x01-\x20][\x12\x1a\x22\x28\x3a\x42]": "an ONNX model; convert it to TFLite",
     rb"....ORTM": "an ONNX Runtime model; convert its source to TFLite",

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from pytest_npu.errors import UsageError
-from pytest_npu.files import MIB, read_text
+from pytest_npu.files import LFS_MARK, LFS_POINTER, MIB, read_text
 
 _CONFLICT = re.compile(r"^(<{7}|={7}|>{7}|\|{7})( |$)", re.MULTILINE)
 
@@ -44,8 +44,8 @@ class Format:
         if conflict := _CONFLICT.search(text):
             line = text.count("\n", 0, conflict.start()) + 1
             raise _Refused(f"has merge-conflict marks at line {line}; resolve the conflict")
-        if text.startswith("version https://git-lfs"):
-            raise _Refused("is a Git LFS pointer; run `git lfs pull`")
+        if text.startswith(LFS_MARK):
+            raise _Refused(f"is {LFS_POINTER}")
         try:
             data = json.loads(text, object_pairs_hook=_without_repeats)
         except (ValueError, RecursionError) as error:

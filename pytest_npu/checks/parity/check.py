@@ -37,7 +37,7 @@ def result_of(outcome: Outcome) -> Parity:
 
 
 def investigate(subject: Subject, inputs: Any, options: ParityOptions) -> list[Outcome]:
-    """An outcome for each entry point."""
+    """An outcome for each entry point, and one more for each that turns out to be frozen."""
     __tracebackhide__ = True
     for name in ("labels", "expected", "preprocess"):
         if inputs is None and getattr(options, name) is not None:
@@ -47,10 +47,12 @@ def investigate(subject: Subject, inputs: Any, options: ParityOptions) -> list[O
     port2options = options_by_port(entry_points(subject, options, every=inputs is None), options)
     with inputs_restored(subject):
         if inputs is None:
-            return [on_generated(subject, port, own) for port, own in port2options.items()]
-        (port,) = port2options
-        samples = given_samples(port, port.shapes(subject.interpreter), inputs, options)
-        return [judge(subject, port, options, annotated(samples, port, options), "given")]
+            outcomes = [on_generated(subject, port, own) for port, own in port2options.items()]
+        else:
+            (port,) = port2options
+            samples = given_samples(port, port.shapes(subject.interpreter), inputs, options)
+            outcomes = [judge(subject, port, options, annotated(samples, port, options), "given")]
+        return [*outcomes, *filter(None, map(frozen, outcomes))]
 
 
 def lacks_reference(subject: Subject, options: ParityOptions) -> Parity | None:
@@ -131,3 +133,26 @@ def on_generated(subject: Subject, port: Port, options: ParityOptions) -> Outcom
         else:
             outcomes.insert(0, outcome)
     return outcomes[0]
+
+
+def frozen(outcome: Outcome) -> Verdict | None:
+    """A failure, if an output that passed a user's limit without ever changing cannot change.
+
+    That takes generated inputs. Nothing else is judged on them: the limit was not meant for them.
+    """
+    __tracebackhide__ = True
+    if not isinstance(outcome, Verdict) or outcome.breaches or not outcome.trial.port.inputs:
+        return None
+    trial, options = outcome.trial, outcome.trial.options
+    still = [
+        n for n in trial.tolerances if n not in outcome.calibrated and not trial.gauges[n].moved
+    ]
+    plain = ParityOptions(seed=options.seed, reference=options.reference, inner=False)
+    if not still or lacks_reference(trial.subject, plain) is not None:
+        return None
+    second = on_generated(trial.subject, trial.port, plain)
+    if not isinstance(second, Verdict):
+        return None
+    stuck = [n for n, gauge in second.trial.gauges.items() if n in still and gauge.stuck]
+    second.breaches = [b for b in second.breaches if b.index in stuck]
+    return second if second.breaches else None

@@ -56,7 +56,8 @@ class Gauge:
         self._flips = self._twin_flips = self._constant_flips = 0.0
         self._twin_runs = self.samples = self._values = 0
         self._last: tuple[Array, Array] | None = None
-        self._moved = False
+        #: Whether the NPU's values ever changed from one sample to the next.
+        self.moved = False
         self._reference_moves = 0
         #: What is wrong whatever the limits are.
         self.broken = ""
@@ -131,7 +132,7 @@ class Gauge:
         self.signal.add(theirs)
         if self._last is not None:
             ours_before, theirs_before = self._last
-            self._moved = self._moved or not np.array_equal(ours, ours_before, equal_nan=True)
+            self.moved = self.moved or not np.array_equal(ours, ours_before, equal_nan=True)
             if self.watch.kind == "decided":
                 share = self._share(theirs, theirs_before)
                 # Any constant differs from at least one of two values that differ.
@@ -145,7 +146,7 @@ class Gauge:
     @property
     def stuck(self) -> bool:
         """The NPU gave one result throughout, where the reference mostly moved."""
-        return not self._moved and self._reference_moves >= max(3, self.samples // 2)
+        return not self.moved and self._reference_moves >= max(3, self.samples // 2)
 
     @property
     def step(self) -> float:

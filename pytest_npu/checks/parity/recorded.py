@@ -11,6 +11,7 @@ import numpy as np
 
 from pytest_npu.checks.parity.check import (
     compare,
+    frozen,
     inputs_restored,
     judge,
     lacks_reference,
@@ -47,6 +48,8 @@ class InferenceAudit:
         self._began_fresh = True
 
     def record(self, inference: Inference) -> None:
+        if self._spool.closed:  # A fixture's teardown comes after the verdict.
+            return
         if inference.signature not in self._keys:
             self._keys.append(inference.signature)
         sizes = len(inference.inputs), len(inference.outputs)
@@ -109,7 +112,7 @@ def _judge(
         samples = (sample for sample in samples if sample.subgraph == port.graph.index)
     outcome = judge(subject, port, options, annotated(samples, port, options), "recorded")
     if not isinstance(outcome, Verdict) or outcome.breaches or not outcome.insensitive:
-        return [result_of(outcome)]
+        return [result_of(each) for each in (outcome, frozen(outcome)) if each is not None]
     if options.expected is not None or not port.inputs:
         return [explain(outcome)]
     without_task = replace(options, labels=None, task=None, max_drop=None, min_score=None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -14,7 +14,7 @@ import numpy as np
 
 from pytest_npu.checks.parity.values import Array
 from pytest_npu.errors import UsageError
-from pytest_npu.files import MIB, read_text
+from pytest_npu.files import LFS_MARK, LFS_POINTER, MIB, read_text
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -70,6 +70,9 @@ def _reading(path: Path) -> Iterator[None]:
         raise
     except Exception as error:  # Each decoder has its own kinds of error for a damaged file.
         reason = getattr(error, "strerror", None) or error
+        with suppress(OSError), open(path, "rb") as file:
+            if LFS_MARK.encode() in file.read(100):
+                reason = f"it is {LFS_POINTER}"
         raise UsageError(f"cannot read {path}: {reason}") from None
 
 

@@ -208,3 +208,10 @@ def test_photographs(load, public_model, shared):
     result = npu.assert_parity(shared("models/inputs"), labels={"parrot.jpg": 89, "": 653})
     assert result.samples == 2
     assert result.task["npu"] >= 0.5
+
+
+@pytest.mark.parametrize("name", ["x.npz", "x.npy", "x.png"])
+def test_inputs_that_git_lfs_has_not_fetched(load, tmp_path, name):
+    (tmp_path / name).write_text("version https://git-lfs.github.com/spec/v1\nsize 12\n")
+    with pytest.raises(UsageError, match="run `git lfs pull`"):
+        load().compare(tmp_path / name)

@@ -146,6 +146,7 @@ def test_a_failure_that_cannot_be_saved_is_still_reported(load, tmp_path):
         ({"reference": "cpu"}, "'host', 'board'"),
         ({"max_drop": 0.1}, "needs labels or a task"),
         ({"labels": [1], "max_drop": 5}, "a share from 0 to 1"),
+        ({"labels": [1], "min_score": 90}, "min_score must be a share from 0 to 1"),
         ({"labels": np.array(3)}, "labels must be arrays, an iterable or a file"),
         ({"labels": len}, "labels must be"),
         ({"per_output": {0: {"tol": 1}}}, "setting of output 0"),

@@ -56,3 +56,24 @@ def test_a_reproducer_that_cannot_run_is_no_wrong_result(load):
     script = npu.blame().reproducer.with_name("run.py")
     result = npu._board.link.run(shlex.join(["python3", str(script), "--delegate", "absent.so"]))
     assert (result.returncode, "cannot run the model" in result.stderr) == (2, True)
+
+
+@pytest.mark.parametrize("limit", [{"max_steps": 16}, {"top_k": 1}, {"min_cosine": 0.9}])
+@pytest.mark.parametrize("copies", [1, 50])
+def test_a_frozen_output_fails_under_a_limit_on_inputs_that_are_all_alike(
+    load, digits, limit, copies
+):
+    alike = digits[0][:1].repeat(copies, 0)
+    assert load().assert_parity(alike, **limit).samples == copies
+    result = load(DIGITS, "frozen-output").compare(alike, **limit)
+    assert (result.status, "does not follow the input" in result.message) == ("failed", True)
+
+
+def test_one_generated_input_under_a_limit_does_not_hide_a_frozen_output(load):
+    assert load(DIGITS, "frozen-output").compare(samples=1, max_steps=255).status == "failed"
+
+
+def test_inputs_that_look_for_a_frozen_output_are_held_to_no_limit(load, digits):
+    npu = load(DIGITS, "bad-op:FULLY_CONNECTED")
+    assert npu.compare(digits[0][:1], max_steps=255).passed
+    assert npu.compare().status == "failed"

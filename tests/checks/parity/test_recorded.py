@@ -66,3 +66,26 @@ def test_state_from_before_the_test_is_unknown_and_no_mismatch(load, public_mode
     step = np.full((1, 28, 28), 100, np.int8)
     npu.run(step)
     assert audited(npu, lambda: npu.run(step)).status == "inconclusive"
+
+
+def test_a_limit_does_not_let_one_inference_hide_a_frozen_output(load, digits):
+    npu = load()
+    assert audited(npu, lambda: npu.run(digits[0][:1]), top_k=1).passed
+    frozen = load(DIGITS, "frozen-output")
+    assert audited(frozen, lambda: frozen.run(digits[0][:1]), top_k=1).status == "failed"
+
+
+def test_an_inference_in_a_fixtures_teardown_is_no_error(project):
+    project.tests(
+        """
+        @pytest.fixture
+        def npu(npu_interpreter):
+            yield (npu := npu_interpreter(MODEL))
+            npu.run(*zeros(npu))
+
+        @requires_parity
+        def test_it(npu):
+            npu.run(*zeros(npu))
+        """
+    )
+    project.run("--board=sim-imx95").assert_outcomes(passed=1)
