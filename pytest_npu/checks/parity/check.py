@@ -144,10 +144,11 @@ def frozen(outcome: Outcome) -> Verdict | None:
     if not isinstance(outcome, Verdict) or outcome.breaches or not outcome.trial.port.inputs:
         return None
     trial, options = outcome.trial, outcome.trial.options
-    still = [
-        n for n in trial.tolerances if n not in outcome.calibrated and not trial.gauges[n].moved
-    ]
-    plain = ParityOptions(seed=options.seed, reference=options.reference, inner=False)
+    limited = (n for n, limits in trial.tolerances.items() if limits.explicit)
+    still = [n for n in limited if not trial.gauges[n].moved]
+    # A float model may move where the quantized one rightly does not.
+    reference = "host" if trial.subject.source and not outcome.against_source else options.reference
+    plain = ParityOptions(seed=options.seed, reference=reference, inner=False)
     if not still or lacks_reference(trial.subject, plain) is not None:
         return None
     second = on_generated(trial.subject, trial.port, plain)

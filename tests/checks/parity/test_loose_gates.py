@@ -60,9 +60,7 @@ def test_a_reproducer_that_cannot_run_is_no_wrong_result(load):
 
 @pytest.mark.parametrize("limit", [{"max_steps": 16}, {"top_k": 1}, {"min_cosine": 0.9}])
 @pytest.mark.parametrize("copies", [1, 50])
-def test_a_frozen_output_fails_under_a_limit_on_inputs_that_are_all_alike(
-    load, digits, limit, copies
-):
+def test_a_frozen_output_fails_under_a_limit_on_like_inputs(load, digits, limit, copies):
     alike = digits[0][:1].repeat(copies, 0)
     assert load().assert_parity(alike, **limit).samples == copies
     result = load(DIGITS, "frozen-output").compare(alike, **limit)
