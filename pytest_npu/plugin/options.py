@@ -54,6 +54,10 @@ def flag(name: str) -> str:
     return f"--npu-{name.replace('_', '-')}"
 
 
+#: A native TOML table keeps its types, and only from 9.2 can a setting have two.
+_NUMBER = str | float if pytest.version_tuple >= (9, 2) else "string"
+#: Thresholds of ``--npu-models``, which do nothing among pytest's own settings.
+_THRESHOLDS = ("min_ratio", "max_partitions", "on_npu", "max_ms", "min_speedup")
 FLAGS_WITH_VALUES = [flag(name) for name, option in _OPTIONS.items() if option.kind != "switch"]
 
 
@@ -66,8 +70,8 @@ def declare(parser: pytest.Parser) -> None:
         else:
             action = "append" if kind == "list" else "store"
             group.addoption(flag(name), action=action, metavar=metavar, help=text)
-            ini_kind: Literal["linelist", "string"] = "linelist" if kind == "list" else "string"
-            parser.addini(f"npu_{name}", text, ini_kind)
+            ini_kind: Any = {"list": "linelist", "number": _NUMBER}.get(kind, "string")
+            parser.addini(f"npu_{name}", text, ini_kind, default=[] if kind == "list" else "")
 
 
 def on_command_line(config: pytest.Config, name: str) -> bool:
@@ -121,5 +125,10 @@ def check_ini_keys(config: pytest.Config) -> None:
     """Pytest only warns of an unknown key, and a misspelt gate would be no gate."""
     known = [f"npu_{name}" for name in _OPTIONS]
     for key in config._get_unknown_ini_keys():
+        if key.removeprefix("npu_") in _THRESHOLDS and value(config, "models"):
+            where = "[tool.pytest-npu] of pyproject.toml"
+            raise UsageError(
+                f"{config.inipath or '-o'}: {key} does nothing here; set it in {where}"
+            )
         if key.lower().replace("-", "_").startswith("npu_") and (hint := suggest(key, known)):
             raise UsageError(f"{config.inipath or '-o'}: unknown setting {key!r}.{hint}")

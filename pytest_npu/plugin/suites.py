@@ -6,12 +6,17 @@ import os
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_npu.errors import UsageError
+from pytest_npu.plugin.suites_file import TABLE, passed_over, refuse_table_in
 from pytest_npu.plugin.suites_settings import SuiteSettings, expand
+from pytest_npu.text import count, printable
+
+if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
 
 _SUFFIX = ".tflite"
 
@@ -33,8 +38,36 @@ class ModelSuites:
         named = [arg.partition("::")[0] for arg in config.args]
         patterns = [*globs, *(arg for arg in named if arg.endswith(_SUFFIX))]
         models = sorted({model for pattern in patterns for model in _models(pattern, here)})
+        refuse_table_in(config.inipath)
         settings = SuiteSettings(config.rootpath, models)
+        self._origin, self._unread = settings.origin, passed_over(models, settings.origin)
+        if self._unread and not self._origin:
+            raise UsageError(
+                f"{self._unread[0]} has settings for these models, but is not read in a run whose "
+                f"root is {config.rootpath}. Run from its folder, or name that with --rootdir."
+            )
         self._path2tests = {model: _tests(model, settings) for model in models}
+
+    def pytest_report_header(self) -> str:
+        origin = f"settings from {self._origin}" if self._origin else f"no [tool.{TABLE}] settings"
+        return printable(f"npu: {count(len(self._path2tests), 'model')}, with {origin}")
+
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+        lines = [f"the settings in {file} were not read" for file in self._unread]
+        if left := self._left_out():
+            lines.append(
+                f"{count(left, 'model')} of npu_models did not run, being outside the paths given"
+            )
+        for line in lines:
+            terminalreporter.line(printable(f"npu: {line}"), yellow=True)
+
+    def _left_out(self) -> int:
+        """A node id picks its tests on purpose, but ``pytest tests`` may be mere habit."""
+        config = self._config
+        if self._wants_every_model() or any("::" in arg for arg in config.args):
+            return 0
+        given = [os.path.abspath(config.invocation_params.dir / arg) for arg in config.args]
+        return sum(not any(map(model.is_relative_to, given)) for model in self._path2tests)
 
     def pytest_collect_file(self, file_path: Path, parent: pytest.Collector) -> ModelFile | None:
         return self._node(file_path, parent) if file_path in self._path2tests else None

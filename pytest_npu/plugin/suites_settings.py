@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import glob
 import os
-import tomllib
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -15,13 +14,12 @@ from pydantic import BeforeValidator, ConfigDict, Field
 from pytest_npu.board.profile import Text
 from pytest_npu.checks.parity_options import REFERENCES, check_options
 from pytest_npu.errors import UsageError
-from pytest_npu.files import MIB, read_text
+from pytest_npu.plugin.suites_file import NAME, TABLE, nearest, read_table
 from pytest_npu.schema import Strict, validate
 from pytest_npu.session.paths import PARITY_FILES
 from pytest_npu.text import suggest
 
 Check = Literal["delegation", "parity", "latency"]
-_TABLE = "pytest-npu"
 _CHECK2KEYS = {
     "delegation": ("min_ratio", "by", "max_partitions", "on_npu"),
     "parity": ("inputs", "parity"),
@@ -73,10 +71,12 @@ class SuiteSettings:
     """The table's own keys are defaults; each pattern that fits a model overrides in turn."""
 
     def __init__(self, root: Path, models: Sequence[Path]) -> None:
-        candidates = (folder / "pyproject.toml" for folder in (root, *root.parents))
-        self._file = next(filter(os.path.isfile, candidates), root / "pyproject.toml")
-        self._where = f"{self._file} [tool.{_TABLE}]"
-        self._table = validate(_Table, self._read(), self._where)
+        self._file = nearest(root) or root / NAME
+        self._where = f"{self._file} [tool.{TABLE}]"
+        table = read_table(self._file)
+        #: The file that the settings come from, if any does.
+        self.origin = None if table is None else self._file
+        self._table = validate(_Table, {} if table is None else table, self._where)
         self._model2layers: dict[Path, list[Settings]] = {model: [] for model in models}
         for pattern, layer in self._table.models.items():
             for model in self._fitting(pattern):
@@ -132,19 +132,6 @@ class SuiteSettings:
         except UsageError as error:
             raise UsageError(f"{self._where}: parity of {model.name}: {error}") from None
         return options
-
-    def _read(self) -> object:
-        if not os.path.isfile(self._file):
-            return {}
-        try:
-            tools = tomllib.loads(read_text(self._file, "settings file", 16 * MIB)).get("tool")
-        except (ValueError, RecursionError) as error:
-            raise UsageError(f"{self._file} is not valid TOML: {error}") from None
-        tools = tools if isinstance(tools, dict) else {}
-        for name in tools:
-            if name != _TABLE and name.lower().replace("_", "-").strip() in (_TABLE, "npu"):
-                raise UsageError(f"{self._file}: write [tool.{_TABLE}], not [tool.{name}]")
-        return tools.get(_TABLE, {})
 
     def _fitting(self, pattern: str) -> Iterable[Path]:
         """This run's models that a pattern means. One without a slash is a file's name."""

@@ -118,3 +118,10 @@ def test_another_soc_is_refused(project):
     assert result.ret == 75
     assert "is not the SoC of profile mixed" in result.text
     assert "fsl,imx93" in result.text
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9, 2), reason="needs settings of two types")
+@pytest.mark.parametrize("seconds", ["0", "0.0", '"0"'])
+def test_a_number_in_a_native_toml_table(project, seconds):
+    project.write("pyproject.toml", f"[tool.pytest]\nnpu_timeout = {seconds}")
+    assert "must be more than 0 seconds" in project.run("--board=sim-imx95").text

@@ -115,3 +115,44 @@ def test_the_manual_s_settings_run_with_the_user_s_fixtures(workspace, pytestcon
     assert result.stdout.str().count("prepared") == 8
     tests = {test.id: test for test in Run.load(workspace.path / "run.json").tests}
     assert tests["models/digits.tflite::parity"].models[0].parity.samples == len(samples)
+
+
+def test_models_of_the_ini_that_a_path_leaves_out_are_told(crowded):
+    crowded.makeini("[pytest]\nnpu_models = models\nnpu_board = sim-imx95")
+    told = "npu: 1 model of npu_models did not run, being outside the paths given"
+    narrowed = crowded.runpytest_subprocess("test_own.py").outlines
+    assert told in narrowed and "npu: NOTHING RAN on sim-imx95" in narrowed
+    whole = crowded.runpytest_subprocess(".", "-k", "delegation").stdout.str()
+    assert told not in whole and "NOTHING RAN" not in whole
+    assert "npu: 1 model, with no [tool.pytest-npu] settings" in whole
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "told"),
+    [
+        ("models/pyproject.toml", "[tool.pytest-npu]\nmin_ratio = 1.0", "name that with --rootdir"),
+        ("pyproject.toml", "[pytest-npu]\nmin_ratio = 1.0", "not [pytest-npu]"),
+        ("pyproject.toml", "[tool.pytest.npu]\nmin_ratio = 1.0", "not [tool.pytest.npu]"),
+        ("pyproject.toml", "[tool.pytest.ini_options]\nmin_ratio = 1.0", "does nothing here"),
+        ("pytest.ini", "[pytest]\nnpu_max_ms = 1", "does nothing here"),
+        ("pytest.ini", "[pytest]\n[tool.pytest-npu]\nmin_ratio = 1.0", "is not read"),
+    ],
+)
+def test_a_threshold_in_the_wrong_place_is_an_error(workspace, file, text, told):
+    (workspace.path / file).write_text(text)
+    result = workspace.runpytest_subprocess("--board=sim-imx95", *GLOB)
+    assert result.ret == pytest.ExitCode.USAGE_ERROR
+    assert told in result.stderr.str()
+
+
+def test_the_roots_settings_win_over_a_subprojects_and_say_so(workspace):
+    workspace.makepyprojecttoml("[tool.pytest-npu]\nchecks = 'delegation'")
+    (workspace.path / "models/pyproject.toml").write_text("[tool.pytest-npu]\nmin_ratio = 1.0")
+    result = workspace.runpytest_subprocess("--board=sim-imx95", *GLOB)
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(
+        [
+            f"*with settings from {workspace.path}/pyproject.toml",
+            "*/models/pyproject.toml were not*",
+        ]
+    )
