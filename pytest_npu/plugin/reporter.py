@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_npu.errors import UsageError
-from pytest_npu.report import output, terminal
+from pytest_npu.report import output, tables, terminal
 from pytest_npu.report.baseline import Baseline
 from pytest_npu.report.record import Run
 from pytest_npu.report.recorder import Recorder
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 _ROWS_UNLESS_VERBOSE = 50
 _UNGATED = (
-    "The run fails, since its baseline gated nothing. Record these tests on this board with "
+    "The run fails, since its baseline gated nothing on a board. Record these tests there with "
     "--npu-update-baseline, or name another baseline or none."
 )
 #: Options that leave out some tests of a file.
@@ -106,7 +106,7 @@ class Reporter:
         )
         if self._baseline:
             run = self._with_baseline(run, self._baseline, session, gave_up)
-            self._fail_if_ungated(run, session)
+            self._fail_if_ungated(run, self._baseline, session)
         self._run = run = run.model_copy(update={"exit_status": int(session.exitstatus)})
         for path in self._reports:
             with self._writing(f"report {path}", session):
@@ -130,13 +130,11 @@ class Reporter:
                 use["missing"] = tuple(key for key in run.baseline.missing if key not in stored)
         return run.model_copy(update={"baseline": run.baseline.model_copy(update=use)})
 
-    def _fail_if_ungated(self, run: Run, session: pytest.Session) -> None:
-        """A gate that met none of its entries fails, unless the user chose to leave those out."""
-        use, config = run.baseline, self._config
-        if self._update or session.exitstatus or not use or use.compared or not use.missing:
-            return
-        chosen = self._selects() or config.args_source == pytest.Config.ArgsSource.ARGS
-        if not (chosen and use.not_run):
+    def _fail_if_ungated(self, run: Run, baseline: Baseline, session: pytest.Session) -> None:
+        """A board that met none of its entries fails, unless the user chose to leave those out."""
+        chosen = self._selects() or self._config.args_source == pytest.Config.ArgsSource.ARGS
+        excused = baseline.kinds if chosen and run.baseline and run.baseline.not_run else ()
+        if not session.exitstatus and any(kind not in excused for kind in tables.ungated(run)):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
             self._notes.append((_UNGATED, "red"))
 

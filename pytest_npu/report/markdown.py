@@ -44,7 +44,7 @@ def _blocks(run: Run) -> Iterator[str]:
         if facts:
             yield ", ".join(f"{fact} {_text(board.facts[fact])}" for fact in facts)
         if rows := models.get(name):
-            icons = [_ICONS.get(row.outcome, "⚠️") for row in rows]
+            icons = [_ICONS.get(row.verdict, "⚠️") for row in rows]
             yield _table(tables.MODEL_HEADS, [row.cells for row in rows[:_MAX_ROWS]], icons)
             if len(rows) > _MAX_ROWS:
                 yield f"And {len(rows) - _MAX_ROWS} more models."

@@ -73,6 +73,13 @@ class ModelRow:
         return min((test.outcome for test in self.tests.values()), key=badness)
 
     @property
+    def verdict(self) -> str:
+        """The outcome, unless its tests passed over a comparison that did not."""
+        parity = self.checked.parity
+        doubtful = self.outcome == "passed" and parity and parity.status != "passed"
+        return "doubtful" if doubtful else self.outcome
+
+    @property
     def tally(self) -> str:
         found = Counter(test.outcome for test in self.tests.values())
         return ", ".join(f"{found[outcome]} {outcome}" for outcome in sorted(found, key=badness))
@@ -178,6 +185,16 @@ def causes(tests: Sequence[Result]) -> list[tuple[Finding, dict[int, Result]]]:
     return list(found.values())
 
 
+def ungated(run: Run) -> list[str]:
+    """The kinds of board on which tests loaded models, and none had an entry in the baseline."""
+    kind2gated: dict[str, bool] = {}
+    for test in run.tests if run.baseline and run.baseline.updated is None else ():
+        if test.models and not test.conformance and (kind := run.kind(test)):
+            gated = any(model.baseline for model in test.models)
+            kind2gated[kind] = kind2gated.get(kind, False) or gated
+    return sorted(kind for kind, gated in kind2gated.items() if not gated)
+
+
 def baseline_notes(run: Run, most: int | None, quote: Quote = str) -> list[str]:
     """Sentences on how the run stood to its baseline. The first is the overview."""
     use = run.baseline
@@ -191,9 +208,9 @@ def baseline_notes(run: Run, most: int | None, quote: Quote = str) -> list[str]:
         done = f"updated from {count(use.updated, 'test')} that passed"
     kept = f"; it holds {count(use.not_run, 'test')} that did not run" if use.not_run else ""
     notes = [f"Baseline {quote(use.path)}: {done}{kept}."]
-    if use.missing and not use.compared and use.updated is None:
+    for kind in ungated(run):
         notes.append(
-            "NOTHING WAS GATED: the baseline has no entry for these tests on this board. "
+            f"NOTHING WAS GATED on {quote(kind)}: the baseline has no entry for these tests there. "
             "Test ids start at pytest's rootdir, which an ini file fixes."
         )
     for title, keys in (

@@ -23,7 +23,7 @@ def summary(run: Run, most: int | None = None) -> Iterator[Line]:
             shown = rows[:most]
             head, *lines = _aligned([tables.MODEL_HEADS, *(row.cells for row in shown)])
             yield head, ""
-            yield from zip(lines, (_COLOURS.get(r.outcome, "yellow") for r in shown), strict=True)
+            yield from zip(lines, (_COLOURS.get(r.verdict, "yellow") for r in shown), strict=True)
             if len(shown) < len(rows):
                 yield f"  and {len(rows) - len(shown)} more; -v shows all", ""
             yield f"  {one_line(tables.kernel_note(rows))}", ""

@@ -178,6 +178,7 @@ def record(board: Board, evidence: Evidence, error: BaseException | None) -> dic
     if error is None:
         # The graph has cleared what a log only suggests.
         seen = [f for f in seen if is_proof(f) or f.severity != "error" or f.id == "unrecognised"]
+        seen += filter(None, map(_passed_over, uses))
     elif any(finding.id in ABOUT_DELEGATION for finding in raised):
         # The graph has given the cause, where a log can only guess at it.
         seen = [finding for finding in seen if finding.id not in ABOUT_DELEGATION]
@@ -198,3 +199,12 @@ def record(board: Board, evidence: Evidence, error: BaseException | None) -> dic
         "logs": {name: shortened(text) for name, text in vars(logs).items()},
         "models": [use.to_record(confirmation) for use in uses],
     }
+
+
+def _passed_over(use: Use) -> Finding | None:
+    """A test may look at a comparison that did not pass, or may have forgotten to assert it."""
+    if use.parity is None or use.parity.passed:
+        return None
+    kind = "parity-mismatch" if use.parity.status == "failed" else "parity-inconclusive"
+    cause = f"a test passed, though a comparison of {use.npu._plan.given.name} did not"
+    return Finding(kind, "warning", cause, "Unless that is meant, call assert_parity().")

@@ -305,3 +305,11 @@ def test_a_wrong_target_stops_before_loading(project, public_model):
     text = project.run("--board", "sim-imx95-bsp6.12").texts["test_model"]
     assert "The model was not loaded" in text
     assert "wrong-target" in text
+
+
+def test_a_comparison_that_nobody_asserts_is_a_warning(project):
+    project.tests("def test_it(npu_interpreter): npu_interpreter(MODEL).compare()")
+    result = project.run("--board=sim-imx95", "--npu-fault=zero-output", "--npu-report=r.md")
+    assert result.ret == 0
+    assert "warning: parity-mismatch: a test passed, though a comparison" in result.text
+    assert "| ⚠️ " in (project.path / "r.md").read_text()

@@ -147,6 +147,7 @@ def test_a_baseline_that_gates_nothing_fails_the_run_unless_its_tests_were_left_
     assert run("-k", "plain", board="--board=sim-imx93") == 0
     assert run("-k", "test_new", board="--board=sim-imx93") == 1
     assert run("--ignore=test_old.py") == 1
+    assert run("--board=sim-imx93", "test_old.py") == 1
     Path("test_old.py").rename("test_moved.py")
     assert run(".", *REPORTS) == 1
     assert (record().exit_status, record().verdict) == (1, "failed")
