@@ -121,7 +121,8 @@ def check_before_loading(board: Board, plan: Plan) -> tuple[Finding, ...]:
         )
     ]
     if errors := [finding for finding in findings if finding.severity == "error"]:
-        error = CheckFailed(describe("The model was not loaded.", plan.rows, errors), errors)
+        headline = f"The model was not loaded: {errors[0].id}."
+        error = CheckFailed(describe(headline, plan.rows, errors), errors)
         board.watch.errors.append(error)
         raise error
     return tuple(findings)

@@ -119,3 +119,8 @@ def test_a_cache_that_cannot_be_made_is_named(doctor, tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_NPU_CACHE", str(tmp_path / "file"))
     status, text = doctor("sim-imx95-bsp6.12")
     assert (status != 0, "set PYTEST_NPU_CACHE" in text) == (True, True)
+
+
+def test_a_board_that_nothing_locates_is_not_blamed_on_its_power(doctor):
+    status, printed = doctor("imx95-evk")
+    assert (status, "pass --npu-host" in printed, "power" in printed) == (1, True, False)

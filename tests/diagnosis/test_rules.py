@@ -69,6 +69,8 @@ ERRORS = {
         "cma: cma_alloc: linux,cma: alloc failed, req-size: 131072 pages, ret: -12",
     ],
     "graph-rejected": [
+        "ValueError: quantized_dimension must be in range [0, 1). Was 3.Tensor 33 has invalid "
+        "quantization parameters.quantized_dimension must be in range [0, 1). Was 3.",
         "Error: corrupted microcode! 0x0",
         "ERROR: Unsupported vela compiled model.",
         "ERROR: Didn't find op for builtin opcode 'FULLY_CONNECTED' version '12'.",

@@ -19,7 +19,7 @@ from pytest_npu.board.lab.rig import Claim, LabRig
 from pytest_npu.board.lab.watchdog import DEFAULT_PORT
 from pytest_npu.board.rig import Request, Rig, Supply
 from pytest_npu.errors import LabError, UsageError
-from pytest_npu.findings import describe
+from pytest_npu.findings import Finding, describe
 from pytest_npu.text import suggest
 
 _POLL_SECONDS = 0.25
@@ -28,6 +28,12 @@ _WAYS = (
     ("desk", "--npu-host [USER@]HOST[:PORT], for a board that ssh reaches"),
     ("lab", "--lg-env FILE or --lg-coordinator HOST[:PORT], for labgrid"),
     ("none", "a simulated board needs no hardware; pytest-npu boards lists them"),
+)
+_NOWHERE = Finding(
+    "board-lost",
+    "error",
+    "nothing says where the board is",
+    "pass --npu-host [USER@]HOST, --lg-env FILE or --lg-coordinator HOST",
 )
 
 
@@ -50,7 +56,8 @@ class LabSupply(Supply):
         super().__init__(request)
         self._kind = request.profile.name
         if not request.lg_env and not request.coordinator:
-            raise LabError(describe(f"No {self._kind} is connected. Say where one is:", _WAYS))
+            message = describe(f"No {self._kind} is connected. Say where one is:", _WAYS)
+            raise LabError(message, [_NOWHERE])
         self._tags = request.profile.lab.tags or {"board": self._kind}
         self._blueprints, address = [Blueprint()], request.coordinator
         if request.lg_env:

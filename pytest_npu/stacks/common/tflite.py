@@ -205,6 +205,13 @@ RULES = (
     Rule(
         "graph-rejected",
         "error",
+        ("Tensor {index} has invalid quantization parameters",),
+        "the runtime refuses how tensor {index} is quantized, as early converters wrote it",
+        "export the model again with a current converter",
+    ),
+    Rule(
+        "graph-rejected",
+        "error",
         ("Tensor {index} is invalidly specified in schema",),
         "the runtime refuses tensor {index} of the file. Stock TFLite does this to some converted "
         "models, which need the vendor's build",

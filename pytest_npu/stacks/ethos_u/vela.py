@@ -52,7 +52,7 @@ class Vela(Converter):
         return [str(source), "--output-dir", str(output.parent), *words, *profile.converter.args]
 
     def how_to_get(self, profile: Profile, info: BoardInfo | None) -> str:
-        return "pip install 'pytest-npu[vela]', or set converter.path in the board's profile"
+        return "pip install ethos-u-vela, or set converter.path in the board's profile"
 
     def reasons(self, log: str) -> dict[str, str]:
         found = (pair for pattern in _EXPLANATIONS for pair in pattern.findall(log))
