@@ -27,6 +27,9 @@ def test_the_first_examples_pass_and_the_readmes_failure_is_real(project):
         project.write(f"test_{number}.py", example)
     result = project.run("--board", "sim-imx95")
     assert (result.ret, [row["outcome"] for row in result.rows]) == (0, ["passed"] * 6)
+    project.run("--board=sim-imx95", "--board=sim-imx93", "-k", "locked").assert_outcomes(
+        passed=1, xfailed=1
+    )
     failed = project.run("--board", "sim-imx95-bsp6.12", "test_0.py")
     assert blocks("README.md", "text")[0] in failed.text
 
