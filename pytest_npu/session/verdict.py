@@ -145,11 +145,14 @@ def _judge_parity(use: Use, wanted: Mapping[str, Any]) -> None:
     __tracebackhide__ = True
     npu = use.npu
     _reload_if_closed(npu)
-    with npu._checking():
-        parity = npu._audit().finish()
-    use.add_parity(parity)
-    npu._require(parity)
-    if wanted.get("inputs") is not None:
+    given = wanted.get("inputs") is not None
+    # With no inference to judge, the audit would hold generated inputs to the limits.
+    if use.audit or not given:
+        with npu._checking():
+            parity = npu._audit().finish()
+        use.add_parity(parity)
+        npu._require(parity)
+    if given:
         npu.assert_parity(**wanted)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from pytest_npu.checks.parity.data import annotated, given_samples
@@ -12,7 +13,7 @@ from pytest_npu.checks.parity.generate import STYLES, default_count, generate, q
 from pytest_npu.checks.parity.port import Port
 from pytest_npu.checks.parity.reference import NoReference, reference_name
 from pytest_npu.checks.parity.result import Parity, combine
-from pytest_npu.checks.parity.tolerances import options_by_port
+from pytest_npu.checks.parity.tolerances import by_default, options_by_port
 from pytest_npu.checks.parity.trial import Trial
 from pytest_npu.checks.parity.values import Sample, describe_tensor, is_numeric
 from pytest_npu.checks.parity.verdict import Verdict
@@ -136,24 +137,30 @@ def on_generated(subject: Subject, port: Port, options: ParityOptions) -> Outcom
 
 
 def frozen(outcome: Outcome) -> Verdict | None:
-    """A failure, if an output that passed a user's limit without ever changing cannot change.
+    """A failure, if outputs that passed a user's limit while hardly changing cannot change.
 
-    That takes generated inputs. Nothing else is judged on them: the limit was not meant for them.
+    That takes the default check, of which only tensors that are wrong and repeat themselves count.
     """
     __tracebackhide__ = True
     if not isinstance(outcome, Verdict) or outcome.breaches or not outcome.trial.port.inputs:
         return None
-    trial, options = outcome.trial, outcome.trial.options
+    trial = outcome.trial
     limited = (n for n, limits in trial.tolerances.items() if limits.explicit)
-    still = [n for n in limited if not trial.gauges[n].moved]
-    # A float model may move where the quantized one rightly does not.
-    reference = "host" if trial.subject.source and not outcome.against_source else options.reference
-    plain = ParityOptions(seed=options.seed, reference=reference, inner=False)
+    still = [n for n in limited if not trial.gauges[n].lively]
+    plain = replace(by_default(trial.port, trial.options, still), samples=None, deep=False)
+    if trial.subject.source and not outcome.against_source:
+        # A float model may move where the quantized one rightly does not.
+        plain = replace(plain, reference="host")
     if not still or lacks_reference(trial.subject, plain) is not None:
         return None
     second = on_generated(trial.subject, trial.port, plain)
     if not isinstance(second, Verdict):
         return None
-    stuck = [n for n, gauge in second.trial.gauges.items() if n in still and gauge.stuck]
-    second.breaches = [b for b in second.breaches if b.index in stuck]
+    gauges = second.trial.gauges
+    second.breaches = [
+        replace(breach, text=f"{gauges[breach.index].watch.label} does not follow the input")
+        for breach in second.breaches
+        if breach.index is not None and not gauges[breach.index].lively
+    ]
+    second.notes.append(f"inputs were generated, since the {outcome.origin} ones were too alike")
     return second if second.breaches else None

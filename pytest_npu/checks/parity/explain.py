@@ -54,8 +54,7 @@ def explain(verdict: Verdict, *, supplemented: bool = False) -> Parity:
         status, headline = "inconclusive", "Parity is inconclusive."
         findings = [Finding("parity-inconclusive", "error", *doubt)]
     elif verdict.blind and not supplemented:
-        names = ", ".join(gauge.watch.label for gauge in verdict.blind[:4])
-        notes.append(f"a constant would have passed for {names}")
+        notes.append(f"a constant would have passed for {_blind(verdict)}")
     elif gauges and not (verdict.calibrated or any(g.sensitive for g in gauges)):
         notes.append(f"the outputs hardly change over {_inputs(verdict)}")
     findings += [Finding("parity-inconclusive", "note", note) for note in notes]
@@ -113,13 +112,21 @@ def _doubt(verdict: Verdict, supplemented: bool) -> tuple[str, str] | None:
         if verdict.flat and trial.count > 1:
             cause = f"the reference gives one and the same result for {_inputs(verdict)}, "
             cause += "so a constant output would have passed"
-        return cause, _REAL_INPUTS if verdict.origin == "generated" else _INPUTS
+        remedy = _REAL_INPUTS if verdict.origin == "generated" else _INPUTS
+        if len(verdict.calibrated) < len(trial.tolerances):
+            cause += f", for {_blind(verdict)}"
+            remedy += "; or give that a limit too, or ignore it, in per_output"
+        return cause, remedy
     for gauge in (trial.gauges[index] for index in verdict.calibrated):
         if gauge.unexplained:
             cause = f"{gauge.watch.label} is off by {gauge.amount(gauge.error.peak)}, and "
             cause += gauge.calibrated().text
             return cause, "set a limit for it with per_output, or pass inputs that change it"
     return None
+
+
+def _blind(verdict: Verdict) -> str:
+    return ", ".join(gauge.watch.label for gauge in verdict.blind[:4])
 
 
 def _zeros_from(op: Operator) -> tuple[str, str]:

@@ -56,8 +56,10 @@ class Gauge:
         self._flips = self._twin_flips = self._constant_flips = 0.0
         self._twin_runs = self.samples = self._values = 0
         self._last: tuple[Array, Array] | None = None
-        #: Whether the NPU's values ever changed from one sample to the next.
-        self.moved = False
+        self._moved = False
+        #: The NPU's last values; and how often they changed at one shape, less how often not.
+        self._got: Array | None = None
+        self._changes = 0
         self._reference_moves = 0
         #: What is wrong whatever the limits are.
         self.broken = ""
@@ -71,6 +73,9 @@ class Gauge:
         centre = theirs if base is reference else numbers(base)
         decided = self.watch.kind == "decided"
         self.samples += 1
+        if self._got is not None and self._got.shape == got.shape:
+            self._changes += -1 if self._got.tobytes() == got.tobytes() else 1
+        self._got = got
         # Stored outputs, or a float model's, stand in for a quantized tensor as floats.
         stands_in = reference.dtype.kind == "f" and not is_float(self.watch.tensor)
         if stands_in and not np.isfinite(theirs).all():
@@ -132,7 +137,7 @@ class Gauge:
         self.signal.add(theirs)
         if self._last is not None:
             ours_before, theirs_before = self._last
-            self.moved = self.moved or not np.array_equal(ours, ours_before, equal_nan=True)
+            self._moved = self._moved or not np.array_equal(ours, ours_before, equal_nan=True)
             if self.watch.kind == "decided":
                 share = self._share(theirs, theirs_before)
                 # Any constant differs from at least one of two values that differ.
@@ -146,7 +151,12 @@ class Gauge:
     @property
     def stuck(self) -> bool:
         """The NPU gave one result throughout, where the reference mostly moved."""
-        return not self.moved and self._reference_moves >= max(3, self.samples // 2)
+        return not self._moved and self._reference_moves >= max(3, self.samples // 2)
+
+    @property
+    def lively(self) -> bool:
+        """The NPU's values changed more often than not. A frozen one changes at a reset only."""
+        return self._changes > 0
 
     @property
     def step(self) -> float:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from pytest_npu.checks.parity.explain import explain, undecided
 from pytest_npu.checks.parity.port import Port
 from pytest_npu.checks.parity.reference import reference_name
 from pytest_npu.checks.parity.result import Parity, combine
-from pytest_npu.checks.parity.tolerances import options_by_port
+from pytest_npu.checks.parity.tolerances import by_default, options_by_port
 from pytest_npu.checks.parity.values import Array, Sample, adapt
 from pytest_npu.checks.parity.verdict import Verdict
 from pytest_npu.checks.parity_options import ParityOptions, check_options
@@ -111,13 +110,13 @@ def _judge(
     if not port.source.stateful:
         samples = (sample for sample in samples if sample.subgraph == port.graph.index)
     outcome = judge(subject, port, options, annotated(samples, port, options), "recorded")
+    dead = [explain(verdict) for verdict in [frozen(outcome)] if verdict]
     if not isinstance(outcome, Verdict) or outcome.breaches or not outcome.insensitive:
-        return [result_of(each) for each in (outcome, frozen(outcome)) if each is not None]
+        return [result_of(outcome), *dead]
     if options.expected is not None or not port.inputs:
-        return [explain(outcome)]
-    without_task = replace(options, labels=None, task=None, max_drop=None, min_score=None)
-    generated = on_generated(subject, port, without_task)
-    return [explain(outcome, supplemented=True), result_of(generated)]
+        return [explain(outcome), *dead]
+    generated = on_generated(subject, port, by_default(port, options, outcome.calibrated))
+    return [explain(outcome, supplemented=True), result_of(generated), *dead]
 
 
 def _port(subject: Subject, key: str | None) -> Port:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from pytest_npu.checks.parity.port import Port
@@ -30,6 +30,19 @@ def options_by_port(ports: Sequence[Port], options: ParityOptions) -> dict[Port,
         port: replace(options, per_output={k: v for k, v in entries if key2port[k] is port})
         for port in ports
     }
+
+
+def by_default(port: Port, options: ParityOptions, outputs: Container[int]) -> ParityOptions:
+    """Calibrated limits for just these outputs: a user's are not meant for generated inputs."""
+    others = {key for key, index in _key2output(port).items() if index not in outputs}
+    return ParityOptions(
+        per_output=dict.fromkeys(others, Tolerance(ignore=True)),
+        samples=options.samples,
+        seed=options.seed,
+        reference=options.reference,
+        inner=options.inner,
+        deep=options.deep,
+    )
 
 
 def output_tolerances(

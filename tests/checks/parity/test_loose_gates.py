@@ -75,3 +75,22 @@ def test_inputs_that_look_for_a_frozen_output_are_held_to_no_limit(load, digits)
     npu = load(DIGITS, "bad-op:FULLY_CONNECTED")
     assert npu.compare(digits[0][:1], max_steps=255).passed
     assert npu.compare().status == "failed"
+
+
+@pytest.mark.parametrize("name", ["mnist_lstm_int8", "okay_nabu_v2", "face_detection_ptq"])
+@pytest.mark.parametrize("fault", ["frozen-output", "zero-output"])
+def test_one_input_hides_no_dead_npu_behind_state_or_decisions(load, public_model, name, fault):
+    npu = load(public_model(name))
+    (tensor,) = npu.get_input_details()
+    one = np.full(tensor["shape"], 100, tensor["dtype"])
+    assert npu.compare(one, atol=1000).passed
+    assert load(public_model(name), fault).compare(one, atol=1000).status == "failed"
+
+
+def test_an_output_without_a_limit_is_named_when_it_proves_nothing(load):
+    graph = GraphBuilder()
+    x, weights = graph.input([1, 4]), np.random.default_rng(0).normal(size=(8, 4))
+    npu = load(graph.build([graph.dense(x, weights), graph.dense(x, -weights)]))
+    result = npu.compare(np.ones((1, 4)), per_output={0: {"max_steps": 5}})
+    assert result.status == "inconclusive"
+    assert npu.get_output_details()[1]["name"] in result.findings[0].cause

@@ -89,3 +89,35 @@ def test_an_inference_in_a_fixtures_teardown_is_no_error(project):
         """
     )
     project.run("--board=sim-imx95").assert_outcomes(passed=1)
+
+
+def test_a_resize_is_no_sign_of_life(load, digits):
+    def work():
+        npu.run(digits[0][:1])
+        npu.resize_tensor_input(npu.get_input_details()[0]["index"], [2, 8, 8, 1])
+        npu.allocate_tensors()
+        npu.run(digits[0][:2])
+
+    npu = load()
+    assert audited(npu, work, top_k=1).passed
+    npu = load(DIGITS, "frozen-output")
+    assert audited(npu, work, top_k=1).status == "failed"
+
+
+def test_a_markers_limit_is_for_its_own_inputs(project):
+    project.tests(
+        """
+        import numpy as np
+        ONE = np.load(MODEL.replace("int8.tflite", "samples.npz"))["x"][:1]
+
+        @requires_parity(ONE, max_steps=4)
+        def test_given(npu_interpreter):
+            npu_interpreter(MODEL)
+
+        @requires_parity(max_steps=4)
+        def test_generated(npu_interpreter):
+            npu_interpreter(MODEL)
+        """
+    )
+    outcomes = project.run("--board=sim-imx95").outcomes
+    assert outcomes == {"test_given": "passed", "test_generated": "failed"}
