@@ -132,8 +132,11 @@ class Reporter:
 
     def _fail_if_ungated(self, run: Run, baseline: Baseline, session: pytest.Session) -> None:
         """A board that met none of its entries fails, unless the user chose to leave those out."""
-        chosen = self._selects() or self._config.args_source == pytest.Config.ArgsSource.ARGS
-        excused = baseline.kinds if chosen and run.baseline and run.baseline.not_run else ()
+        use = run.baseline
+        assert use
+        # Under a path, stale entries beside missing ones are a renamed file rather than new tests.
+        by_path = self._config.args_source == pytest.Config.ArgsSource.ARGS and not use.stale
+        excused = baseline.kinds if use.not_run and (self._selects() or by_path) else ()
         if not session.exitstatus and any(kind not in excused for kind in tables.ungated(run)):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
             self._notes.append((_UNGATED, "red"))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_npu.errors import UsageError
-from pytest_npu.plugin.suites_file import TABLE, passed_over, refuse_table_in
+from pytest_npu.plugin.suites_file import TABLE, refuse_table_in
 from pytest_npu.plugin.suites_settings import SuiteSettings, expand
 from pytest_npu.text import count, printable
 
@@ -40,12 +40,7 @@ class ModelSuites:
         models = sorted({model for pattern in patterns for model in _models(pattern, here)})
         refuse_table_in(config.inipath)
         settings = SuiteSettings(config.rootpath, models)
-        self._origin, self._unread = settings.origin, passed_over(models, settings.origin)
-        if self._unread and not self._origin:
-            raise UsageError(
-                f"{self._unread[0]} has settings for these models, but is not read in a run whose "
-                f"root is {config.rootpath}. Run from its folder, or name that with --rootdir."
-            )
+        self._origin = settings.origin
         self._path2tests = {model: _tests(model, settings) for model in models}
 
     def pytest_report_header(self) -> str:
@@ -53,13 +48,9 @@ class ModelSuites:
         return printable(f"npu: {count(len(self._path2tests), 'model')}, with {origin}")
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
-        lines = [f"the settings in {file} were not read" for file in self._unread]
         if left := self._left_out():
-            lines.append(
-                f"{count(left, 'model')} of npu_models did not run, being outside the paths given"
-            )
-        for line in lines:
-            terminalreporter.line(printable(f"npu: {line}"), yellow=True)
+            told = "of npu_models did not run, being outside the paths given"
+            terminalreporter.line(f"npu: {count(left, 'model')} {told}", yellow=True)
 
     def _left_out(self) -> int:
         """A node id picks its tests on purpose, but ``pytest tests`` may be mere habit."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import re
 import tomllib
-from collections.abc import Iterable
 from pathlib import Path
 
 from pytest_npu.errors import UsageError
@@ -17,10 +16,6 @@ _HEADER = re.compile(
     r"""^[ \t]*\[ *((?:tool[.:])?["']?(?:pytest[-_.:])?npu["']?) *[].]""",
     re.MULTILINE | re.IGNORECASE,
 )
-
-
-def nearest(folder: Path) -> Path | None:
-    return next(filter(os.path.isfile, (each / NAME for each in (folder, *folder.parents))), None)
 
 
 def _text(file: Path) -> str:
@@ -52,8 +47,9 @@ def refuse_table_in(ini: Path | None) -> None:
         raise UsageError(f"{ini}: [{header[1]}] is not read; write [tool.{TABLE}] in {NAME}")
 
 
-def passed_over(models: Iterable[Path], origin: Path | None) -> list[Path]:
-    """The files nearest to these models that have a table, other than the one that is read."""
-    files = {nearest(folder) for folder in {model.parent for model in models}}
-    others = (file for file in files if file and file != origin and os.access(file, os.R_OK))
-    return sorted(file for file in others if _HEADER.search(_text(file)))
+def nearest(folder: Path) -> Path | None:
+    """The first file from ``folder`` upwards that has the table."""
+    files = (each / NAME for each in (folder, *folder.parents))
+    # Other projects' files are not parsed, since an error in one is no concern of this run.
+    ours = (f for f in files if os.access(f, os.R_OK) and re.search("npu", _text(f), re.IGNORECASE))
+    return next((file for file in ours if read_table(file) is not None), None)

@@ -81,6 +81,12 @@ class SuiteSettings:
         for pattern, layer in self._table.models.items():
             for model in self._fitting(pattern):
                 self._model2layers[model].append(layer)
+        for folder in {model.parent for model, layers in self._model2layers.items() if not layers}:
+            if (own := nearest(folder)) not in (None, self.origin):
+                raise UsageError(
+                    f"{own} has settings for these models, but a run whose root is {root} does not "
+                    f"read it. Run from its folder, or list the models in {self._where}."
+                )
 
     def of(self, model: Path) -> Settings:
         values: dict[str, Any] = {}

@@ -148,7 +148,11 @@ def test_a_baseline_that_gates_nothing_fails_the_run_unless_its_tests_were_left_
     assert run("-k", "test_new", board="--board=sim-imx93") == 1
     assert run("--ignore=test_old.py") == 1
     assert run("--board=sim-imx93", "test_old.py") == 1
+    workspace.makepyfile(test_kept=OWN_TEST.format("kept"))
+    assert run("test_kept.py", "--npu-update-baseline") == 0
     Path("test_old.py").rename("test_moved.py")
+    assert run("test_moved.py") == 1
+    Path("test_kept.py").unlink()
     assert run(".", *REPORTS) == 1
     assert (record().exit_status, record().verdict) == (1, "failed")
     assert "NOTHING WAS GATED" in Path("out/run.md").read_text()

@@ -130,7 +130,7 @@ def test_models_of_the_ini_that_a_path_leaves_out_are_told(crowded):
 @pytest.mark.parametrize(
     ("file", "text", "told"),
     [
-        ("models/pyproject.toml", "[tool.pytest-npu]\nmin_ratio = 1.0", "name that with --rootdir"),
+        ("models/pyproject.toml", "[tool.pytest-npu]\nmin_ratio = 1.0", "Run from its folder"),
         ("pyproject.toml", "[pytest-npu]\nmin_ratio = 1.0", "not [pytest-npu]"),
         ("pyproject.toml", "[tool.pytest.npu]\nmin_ratio = 1.0", "not [tool.pytest.npu]"),
         ("pyproject.toml", "[tool.pytest.ini_options]\nmin_ratio = 1.0", "does nothing here"),
@@ -145,14 +145,19 @@ def test_a_threshold_in_the_wrong_place_is_an_error(workspace, file, text, told)
     assert told in result.stderr.str()
 
 
-def test_the_roots_settings_win_over_a_subprojects_and_say_so(workspace):
-    workspace.makepyprojecttoml("[tool.pytest-npu]\nchecks = 'delegation'")
+def test_a_subprojects_settings_give_way_only_to_a_pattern(workspace):
     (workspace.path / "models/pyproject.toml").write_text("[tool.pytest-npu]\nmin_ratio = 1.0")
+    root = "[tool.pytest-npu]\nchecks = 'delegation'\n"
+    workspace.makepyprojecttoml(root)
+    assert workspace.runpytest_subprocess(*GLOB).ret == pytest.ExitCode.USAGE_ERROR
+    workspace.makepyprojecttoml(f"{root}[tool.pytest-npu.models.'models/*']")
     result = workspace.runpytest_subprocess("--board=sim-imx95", *GLOB)
     result.assert_outcomes(passed=1)
-    result.stdout.fnmatch_lines(
-        [
-            f"*with settings from {workspace.path}/pyproject.toml",
-            "*/models/pyproject.toml were not*",
-        ]
-    )
+    assert f"npu: 1 model, with settings from {workspace.path}/pyproject.toml" in result.outlines
+
+
+def test_a_subproject_without_settings_has_those_above_it(workspace, monkeypatch):
+    workspace.makepyprojecttoml("[tool.pytest-npu]\nchecks = 'delegation'\nmin_ratio = 1.0")
+    (workspace.path / "models/pyproject.toml").write_text("[tool.pytest.ini_options]")
+    monkeypatch.chdir("models")
+    workspace.runpytest_subprocess("--board=sim-imx95", "--npu-models=.").assert_outcomes(failed=1)
