@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -166,7 +165,8 @@ def _offer(verdict: Verdict, index: int) -> str:
     trial, gauge = verdict.trial, verdict.trial.gauges[index]
     if gauge.broken or index in trial.unstable or verdict.is_blank(index):
         return f"no tolerance lets {gauge.watch.label} pass"
-    but = ", if it followed the input" if gauge.stuck else ""
+    repeats = gauge.stuck or (verdict.origin == "generated" and not gauge.lively)
+    but = ", if it followed the input" if repeats else ""
     return f"{gauge.watch.label} would pass with {trial.metrics[index].would_pass()}{but}"
 
 
@@ -197,6 +197,6 @@ def _summary(result: Parity) -> str:
     word = "ok" if result.passed else "FAILED"
     if result.max_steps is not None:
         return f"{word}, {count(round(result.max_steps), 'step')}"
-    if result.snr_db is not None and math.isfinite(result.snr_db):
+    if result.snr_db is not None and abs(result.snr_db) < 1000:  # Beyond that, one side is zero.
         return f"{word}, {result.snr_db:.0f} dB"
     return word

@@ -91,6 +91,6 @@ def test_an_output_without_a_limit_is_named_when_it_proves_nothing(load):
     graph = GraphBuilder()
     x, weights = graph.input([1, 4]), np.random.default_rng(0).normal(size=(8, 4))
     npu = load(graph.build([graph.dense(x, weights), graph.dense(x, -weights)]))
-    result = npu.compare(np.ones((1, 4)), per_output={0: {"max_steps": 5}})
+    result = npu.compare(np.ones((1, 4)), per_output={0: {"atol": 5}})
     assert result.status == "inconclusive"
     assert npu.get_output_details()[1]["name"] in result.findings[0].cause
