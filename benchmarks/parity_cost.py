@@ -16,7 +16,7 @@ from unittest import mock
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 from benchmarks.measure import Result, middle, span
-from benchmarks.wire import large
+from benchmarks.wire import LARGE, large
 from fixtures.parity import sim_board
 from pytest_npu.model import Model
 from pytest_npu.runtime import host_agent
@@ -73,4 +73,6 @@ def default_check(folder: Path) -> Iterator[Result]:
         ours, theirs = middle(rounds)
         baseline = f"its {samples} reference inferences: {span(theirs)}"
         ratio = ours / theirs
-        yield Result(work, span(ours), baseline, f"{ratio:.2f}x", f"at most {goal}x", ratio <= goal)
+        # A stand-in computes so little that the check's fixed costs are all that shows.
+        target = (f"at most {goal}x", ratio <= goal) if model.name == LARGE else ()
+        yield Result(work, span(ours), baseline, f"{ratio:.2f}x", *target)

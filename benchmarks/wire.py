@@ -31,9 +31,10 @@ from pytest_npu.checks.latency import measure_latency
 from pytest_npu.model import Model
 from pytest_npu.runtime import RemoteInterpreter
 
+LARGE = "mobilenet_v2_1.0_224_quant"
 small = partial(find_model, "kws_int8", "digits_int8")
 medium = partial(find_model, "mobilenet_v1_0.25_128_quant", "yolo_like_int8")
-large = partial(find_model, "mobilenet_v2_1.0_224_quant", "yolo_like_int8")
+large = partial(find_model, LARGE, "yolo_like_int8")
 tiny = partial(find_model, "hello_world_int8", "digits_int8")
 
 
