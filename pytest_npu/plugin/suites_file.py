@@ -16,6 +16,7 @@ _HEADER = re.compile(
     r"""^[ \t]*\[ *((?:tool[.:])?["']?(?:pytest[-_.:])?npu["']?) *[].]""",
     re.MULTILINE | re.IGNORECASE,
 )
+_MENTION = re.compile(r"(?<![a-z])npu(?![a-z])", re.IGNORECASE)
 
 
 def _text(file: Path) -> str:
@@ -51,5 +52,5 @@ def nearest(folder: Path) -> Path | None:
     """The first file from ``folder`` upwards that has the table."""
     files = (each / NAME for each in (folder, *folder.parents))
     # Other projects' files are not parsed, since an error in one is no concern of this run.
-    ours = (f for f in files if os.access(f, os.R_OK) and re.search("npu", _text(f), re.IGNORECASE))
+    ours = (f for f in files if os.access(f, os.R_OK) and _MENTION.search(_text(f)))
     return next((file for file in ours if read_table(file) is not None), None)

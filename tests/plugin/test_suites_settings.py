@@ -103,3 +103,8 @@ def test_a_threshold_for_a_check_that_is_left_out_is_refused(load, models):
         load('[tool.pytest-npu]\nchecks = "delegation"\nmax_ms = 1').of(models[0])
     narrowed = load('[tool.pytest-npu]\nmax_ms = 1\nmodels."a.tflite".checks = "delegation"')
     assert narrowed.of(models[0]).checks == ["delegation"]
+
+
+def test_another_projects_broken_file_is_no_concern(load, models):
+    (models[2].parent / "pyproject.toml").write_text("input = [")
+    assert load("[tool.pytest-npu]\nmin_ratio = 0.5").of(models[2]).min_ratio == 0.5
