@@ -124,7 +124,8 @@ def _greet(connection: Connection, greeting: bytes, python: str, timeout: float)
         status = connection.process.returncode
         if status in (126, 127):
             raise _missing(f"the board has no {python} that can be run", said) from None
-        if _TOO_OLD in said:
+        # With the version, since from Python 3.13 any traceback quotes the line that says this.
+        if re.search(rf"{_TOO_OLD}, not \d", said):
             raise _missing(f"the board's {python} is too old", said) from None
         if fatal := _FATAL.search(connection.stderr.read()):
             raise _crashed(fatal[0], fatal.string[: fatal.start()]) from None

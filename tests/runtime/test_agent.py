@@ -1,6 +1,7 @@
 """Starting the agent on boards as they really are, and leaving nothing behind."""
 
 import os
+import shlex
 import shutil
 import signal
 import subprocess
@@ -16,6 +17,7 @@ from fixtures.sshd import SSHD, running_sshd
 from pytest_npu.board.shell import LocalLink
 from pytest_npu.errors import BoardError, BoardTimeout, LinkLost
 from pytest_npu.runtime import Agent
+from pytest_npu.runtime.agent import _BOOT
 
 X = np.ones((1, 4), np.float32)
 
@@ -98,6 +100,7 @@ def test_a_runtime_that_dies_on_import_is_the_boards_fault_not_the_links(tmp_pat
     ("before", "error", "told"),
     [
         ("echo Connection refused >&2; exit 255;", LinkLost, "Connection refused"),
+        (f"echo {shlex.quote(_BOOT)} >&2; exit 1;", LinkLost, "did not start"),
         ("yes;", LinkLost, "printed more than 1 MiB"),
         ("echo Password:; sleep 600;", BoardTimeout, r"did not start in 1\.5 s"),
     ],
