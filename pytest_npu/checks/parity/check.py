@@ -147,11 +147,13 @@ def frozen(outcome: Outcome) -> Verdict | None:
     trial = outcome.trial
     limited = (n for n, limits in trial.tolerances.items() if limits.explicit)
     still = [n for n in limited if not trial.gauges[n].lively]
+    if not still:
+        return None
     plain = replace(by_default(trial.port, trial.options, still), samples=None, deep=False)
     if trial.subject.source and not outcome.against_source:
         # A float model may move where the quantized one rightly does not.
         plain = replace(plain, reference="host")
-    if not still or lacks_reference(trial.subject, plain) is not None:
+    if lacks_reference(trial.subject, plain) is not None:
         return None
     second = on_generated(trial.subject, trial.port, plain)
     if not isinstance(second, Verdict):
