@@ -98,6 +98,7 @@ class Boards:
             container=self._for_board("container", name),
             convert=options.value(config, "convert"),
             converter=converter,
+            strict=options.value(config, "strict"),
             strict_versions=options.value(config, "strict_versions"),
             blame=options.value(config, "blame"),
             image=image,

@@ -36,6 +36,7 @@ _OPTIONS = {
     ),
     "convert": _Option("switch", "", "Run the vendor's converter on plain models first."),
     "converter": _Option("list", "PATH", f"The converter, or a folder that holds it.{_EACH}"),
+    "strict": _Option("switch", "", "Fail a test whose pass has a caveat."),
     "strict_versions": _Option("switch", "", "Fail if converter and board differ in version."),
     "blame": _Option("switch", "", "Find the wrong operator after each parity failure."),
     "artifacts": _Option("text", "FOLDER", "For replay files. Default: npu-artifacts."),

@@ -15,6 +15,8 @@ class Settings:
     container: str | None = None
     convert: bool = False
     converter: str | None = None
+    #: A caveat fails the test.
+    strict: bool = False
     #: A version mismatch between model and board stops the test.
     strict_versions: bool = False
     #: Every parity failure goes on to find the operator.

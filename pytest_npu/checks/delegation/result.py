@@ -61,6 +61,8 @@ class Delegation:
     doubt: str = field(default="", repr=False)
     #: The delegate's own summary line.
     seen: str = field(default="", repr=False)
+    #: What these figures do not prove, one sentence each.
+    caveats: list[str] = field(default_factory=list, repr=False, hash=False)
 
     @cached_property
     def delegated(self) -> frozenset[tuple[int, int]]:

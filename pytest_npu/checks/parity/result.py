@@ -56,6 +56,8 @@ class Parity:
     deep: bool = False
     #: The folder that holds the inputs and both outputs of a failure.
     replay: Path | None = None
+    #: What a pass did not prove, one sentence each.
+    caveats: list[str] = field(default_factory=list, hash=False)
     #: What a search for the operator starts from, kept only by a failure.
     _verdict: Verdict | None = field(default=None, repr=False, compare=False)
 
