@@ -213,5 +213,5 @@ def test_a_coordinator_that_is_not_there_is_named(take):
 
 
 def test_with_no_lab_the_error_says_how_to_connect_a_board(take):
-    with pytest.raises(LabError, match=r"(?s)No evk is connected.*--npu-host.*--lg-env"):
+    with pytest.raises(UsageError, match=r"(?s)No evk is connected.*--npu-host.*--lg-env"):
         take()

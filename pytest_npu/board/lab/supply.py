@@ -57,7 +57,7 @@ class LabSupply(Supply):
         self._kind = request.profile.name
         if not request.lg_env and not request.coordinator:
             message = describe(f"No {self._kind} is connected. Say where one is:", _WAYS)
-            raise LabError(message, [_NOWHERE])
+            raise UsageError(message, [_NOWHERE])
         self._tags = request.profile.lab.tags or {"board": self._kind}
         self._blueprints, address = [Blueprint()], request.coordinator
         if request.lg_env:
