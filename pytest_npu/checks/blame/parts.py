@@ -26,8 +26,9 @@ class Part:
     #: Those operators as the reference has them, and as they were given to the board.
     source: Model
     plain: Model
-    #: ``None`` if the part could not be run, and ``problem`` says why.
+    #: ``None`` if the part could not be run.
     verdict: Verdict | None
+    #: Why it could not be run, or not be judged.
     problem: str = ""
     #: The most that one value may be off, where that is known better than twins can tell.
     limit: float | None = None
@@ -74,7 +75,9 @@ def try_part(
             trial.run(samples)
     except (Unavailable, NoReference) as error:
         return Part(operators, source, plain, None, str(error))
-    return Part(operators, source, plain, Verdict(trial, "given"), limit=limit)
+    verdict = Verdict(trial, "given")
+    problem = f"its limits are not calibrated: {trial.uncalibrated}" if verdict.unproven else ""
+    return Part(operators, source, plain, verdict, problem, limit)
 
 
 def reference_tensors(port: Port, samples: Sequence[Sample], tensors: list[int]) -> list[Values]:

@@ -14,7 +14,7 @@ from pytest_npu.checks.parity.values import Values
 from pytest_npu.files import MIB, cache_dir, write_atomically
 
 #: Part of every key. Raise it when the layout changes, or the way that twins are made.
-VERSION = 2
+VERSION = 3
 MAX_BYTES = 1024 * MIB
 MAX_ENTRIES = 2000
 

@@ -129,7 +129,7 @@ def on_generated(subject: Subject, port: Port, options: ParityOptions) -> Outcom
         outcome = judge(subject, port, options, samples, "generated")
         if not isinstance(outcome, Verdict) or outcome.undefined:
             outcomes.append(outcome)
-        elif outcome.breaches or not outcome.insensitive or (known and outcome.flat):
+        elif outcome.suspect or not outcome.insensitive or (known and outcome.flat):
             return outcome
         else:
             outcomes.insert(0, outcome)
@@ -161,7 +161,7 @@ def frozen(outcome: Outcome) -> Verdict | None:
     gauges = second.trial.gauges
     second.breaches = [
         replace(breach, text=f"{gauges[breach.index].watch.label} does not follow the input")
-        for breach in second.breaches
+        for breach in (*second.breaches, *second.unproven)
         if breach.index is not None and not gauges[breach.index].lively
     ]
     second.notes.append(f"inputs were generated, since the {outcome.origin} ones were too alike")

@@ -21,6 +21,7 @@ _INPUTS = (
     "or none, to have them generated"
 )
 _REAL_INPUTS = "pass real inputs that give clearly different results: assert_parity(inputs)"
+_OWN_LIMIT = "set a limit of your own, such as max_steps, min_cosine or (for a task) max_drop"
 _LABELS = "check the labels (a background class shifts them by one) and the preprocessing"
 
 
@@ -58,7 +59,7 @@ def explain(verdict: Verdict, *, supplemented: bool = False) -> Parity:
         notes.append(f"the outputs hardly change over {_inputs(verdict)}")
     findings += [Finding("parity-inconclusive", "note", note) for note in notes]
     ratios = [excess.ratio for excess in verdict.excesses.values() if excess.ratio <= 1]
-    ratios += [breach.excess.ratio for breach in verdict.breaches]
+    ratios += [breach.excess.ratio for breach in (*verdict.breaches, *verdict.unproven)]
     limits = LIMITS_VERSION, list(trial.tolerances.values())
     result = Parity(
         status=status,
@@ -98,6 +99,9 @@ def _doubt(verdict: Verdict, supplemented: bool) -> tuple[str, str] | None:
         return "the reference gives NaN on these inputs", _REAL_INPUTS
     if op := verdict.dead_product:
         return _zeros_from(op)
+    if verdict.unproven:
+        cause = f"{verdict.unproven[0].text}, but nothing tells whether rounding can do that"
+        return cause, _OWN_LIMIT
     if trial.options.deep and verdict.audit is None:
         cause = f"deep=True could not look at single operators: {verdict.audit_problem}"
         return cause, "give the source and the converter, or leave deep out"

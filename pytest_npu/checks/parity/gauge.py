@@ -39,6 +39,8 @@ class Excess:
     text: str
     #: Rounding that builds up could have caused it.
     gradual: bool = False
+    #: The limit is a default that no twin has confirmed, so going beyond it proves no fault.
+    guessed: bool = False
 
 
 def ratio(measured: float, limit: float) -> float:
@@ -174,7 +176,7 @@ class Gauge:
         if self.watch.kind == "decided":
             share, limit = self._flips / max(self.samples, 1), self._flip_limit()
             text = f"differs in {percent(share)} of its values; close calls explain {limit:.0%}"
-            return Excess(ratio(share, limit), text, gradual=True)
+            return Excess(ratio(share, limit), text, gradual=True, guessed=not self._twin_runs)
         if self.watch.kind == "exact":
             peak = self.error.peak
             return Excess(ratio(peak, 0), f"is off by {peak:g}, and no rounding goes into it")
@@ -221,7 +223,7 @@ class Gauge:
 
         def excess(measured: float, limit: float, where: str) -> Excess:
             text = f"is off by {self.amount(measured)} {where}; {why} {self.amount(limit)}"
-            return Excess(ratio(measured, limit), text, gradual=True)
+            return Excess(ratio(measured, limit), text, gradual=True, guessed=not self._twin_runs)
 
         # Each limit leaves room for one value as far off as the twins' worst, which matters
         # where a coarse step, seldom crossed, is magnified later.

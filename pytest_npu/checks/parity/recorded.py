@@ -111,7 +111,7 @@ def _judge(
         samples = (sample for sample in samples if sample.subgraph == port.graph.index)
     outcome = judge(subject, port, options, annotated(samples, port, options), "recorded")
     dead = [explain(failure)] if (failure := frozen(outcome)) else []
-    if not isinstance(outcome, Verdict) or outcome.breaches or not outcome.insensitive:
+    if not isinstance(outcome, Verdict) or outcome.suspect or not outcome.insensitive:
         return [result_of(outcome), *dead]
     if options.expected is not None or not port.inputs:
         return [explain(outcome), *dead]

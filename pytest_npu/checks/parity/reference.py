@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import platform
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
@@ -29,8 +28,12 @@ from pytest_npu.runtime.values import Kernels
 SETTLED_AFTER = 64
 _LARGE_MACS = 50_000_000
 _REFUSALS = (RuntimeError, ValueError, MemoryError)
-#: A few operators are missing from the reference kernels, and a few are only in XNNPACK.
-_NEXT_BEST: dict[Kernels, Kernels] = {"reference": "builtin", "builtin": "default"}
+#: Each set of kernels refuses a few graphs that another runs. These are tried in turn.
+_CHOICES: dict[Kernels, tuple[Kernels, ...]] = {
+    "reference": ("reference", "builtin", "default"),
+    "builtin": ("builtin", "default", "reference"),
+    "default": ("default", "builtin", "reference"),
+}
 
 
 class NoReference(Exception):
@@ -43,7 +46,8 @@ class HostRun:
     def __init__(
         self, port: Port, kernels: Kernels, stack: ExitStack, twin: int | None = None
     ) -> None:
-        self._port, self.kernels, self._stack, self._twin = port, kernels, stack, twin
+        self._port, self._stack, self._twin = port, stack, twin
+        self.kernels, *self._untried = _CHOICES[kernels]
         self._interpreter: RemoteInterpreter | None = None
 
     def run(self, samples: Sequence[Sample], *, rounded: bool = True) -> list[Values]:
@@ -52,26 +56,32 @@ class HostRun:
             # Seeded by the inputs, so that a result does not depend on what came from the cache.
             rng = np.random.default_rng([twin, int(fingerprint(samples[:1])[:8], 16)])
             samples = [twin_sample(port.source, sample, rng) for sample in samples]
-        try:
-            self._interpreter = self._interpreter or self._load()
-            return list(port.run(self._interpreter, samples, rounded=rounded))
-        except _REFUSALS as error:
-            raise NoReference(reason(error)) from None
+        while True:
+            loaded = False
+            try:
+                self._interpreter = self._interpreter or self._load()
+                loaded = True
+                results = list(port.run(self._interpreter, samples, rounded=rounded))
+            except _REFUSALS as error:
+                # Reference kernels that load a graph refuse only inputs that are not valid.
+                if not self._untried or (loaded and self.kernels == "reference"):
+                    raise NoReference(reason(error)) from None
+                if self._interpreter:
+                    self._interpreter.close()
+                self._interpreter, self.kernels = None, self._untried.pop(0)
+                continue
+            if port.source.stateful:  # Other kernels would start without the state.
+                self._untried.clear()
+            return results
 
     def _load(self) -> RemoteInterpreter:
         port, model = self._port, self._port.model
         if self._twin is not None:
             twin = twin_model(port.source, self._twin)
             model = expose(twin, port.target.outputs, port.graph.index)
-        while True:
-            try:
-                opened = host_agent().open(repair(model), LoadOptions(kernels=self.kernels))
-                self._stack.enter_context(opened).allocate_tensors()
-                return opened
-            except _REFUSALS:
-                if self.kernels not in _NEXT_BEST:
-                    raise
-                self.kernels = _NEXT_BEST[self.kernels]
+        opened = host_agent().open(repair(model), LoadOptions(kernels=self.kernels))
+        self._stack.enter_context(opened).allocate_tensors()
+        return opened
 
 
 @dataclass(frozen=True)
@@ -121,6 +131,7 @@ class References:
         self.problem = "" if subject.source else "its source is not known"
         self._calibrate = calibrate
         self._twins: list[HostRun] | None = None
+        self._refusal = ""
         self._seen = 0
 
     @property
@@ -133,7 +144,9 @@ class References:
     @property
     def uncalibrated(self) -> str:
         """Why there are no twins, if some were wanted."""
-        return (self.problem or ("" if self._twins else "the host cannot run it")) * self._calibrate
+        if not self._calibrate or (self._twins and not self.problem):
+            return ""
+        return self.problem or f"the host cannot run copies that round otherwise: {self._refusal}"
 
     def compute(self, samples: Sequence[Sample], *, last: bool) -> list[Reference]:
         own = [sample for sample in samples if sample.subgraph == self._port.graph.index]
@@ -174,7 +187,7 @@ class References:
                 raise
             self.problem = f"the host cannot run its source: {error}"
             return None
-        if key and self._host.kernels == "reference":
+        if key and self._host.kernels == "reference" and not self._refusal:
             cache.remember(key, runs)
         return runs
 
@@ -195,11 +208,11 @@ class References:
     def _run_twins(self, samples: Sequence[Sample]) -> cache.Runs:
         runs, twins = [], self._twins or []
         for twin in list(twins):
-            # The fast kernels refuse a few graphs that the reference runs.
-            with contextlib.suppress(NoReference):
+            try:
                 runs.append(twin.run(samples))
-                continue
-            twins.remove(twin)
+            except NoReference as error:
+                self._refusal = str(error)
+                twins.remove(twin)
         return runs
 
 

@@ -87,7 +87,7 @@ class Task:
         else:
             self.name = getattr(options.task, "__name__", "<lambda>").replace("<lambda>", "score")
             self._read, self._score = (lambda _, outputs: list(outputs.values())), options.task
-        self._count = 0
+        self._count = self._twin_runs = 0
         self._npu = self._reference = self._wobble = 0.0
         self._first: list[Array] = []
         #: Whether the reference's answer ever changes.
@@ -103,6 +103,7 @@ class Task:
         self._first = self._first or answer
         self.varied = self.varied or not all(map(np.array_equal, answer, self._first))
         self._count += 1
+        self._twin_runs += len(twins)
         self._reference += score
         self._npu += self._number(ours, truth)
         self._wobble += sum(abs(self._number(twin, truth) - score) / len(others) for twin in others)
@@ -156,4 +157,5 @@ class Task:
         if least is not None and npu < least:
             return Excess(math.inf, f"{text}; min_score is {least:g}")
         text += f", a drop of {drop:.3g}; max_drop is {allowed:.3g}"
-        return Excess(ratio(max(drop - 1e-9, 0), allowed), text)
+        guessed = self._options.max_drop is None and not self._twin_runs
+        return Excess(ratio(max(drop - 1e-9, 0), allowed), text, guessed=guessed)

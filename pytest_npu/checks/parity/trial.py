@@ -62,6 +62,8 @@ class Trial:
         self.cases: list[Case] = []
         self.count = 0
         self.reference = self.inputs_id = ""
+        #: Why there were no twins to measure the limits with, if some were wanted.
+        self.uncalibrated = ""
         #: Outputs that differed between two runs of one sample.
         self.unstable: list[int] = []
         #: Partitions that the runtime gave back to the CPU.
@@ -92,9 +94,9 @@ class Trial:
                 if time.monotonic() - said > _PROGRESS_SECONDS and not last:
                     said = time.monotonic()
                     self.subject.say(f"parity of {self.subject.model.name}: {self.count} samples")
-            self.reference = references.name
-            if references.uncalibrated:
-                self.notes.append(f"the limits are not calibrated: {references.uncalibrated}")
+            self.reference, self.uncalibrated = references.name, references.uncalibrated
+            if self.uncalibrated:
+                self.notes.append(f"the limits are not calibrated: {self.uncalibrated}")
             if not self.port.source.stateful:
                 self._repeat()
         self.gauges = {index: gauge for index, gauge in self.gauges.items() if gauge.samples}

@@ -38,11 +38,18 @@ def twin_model(model: Model, number: int) -> Model:
         model = Model.load(model.data, model.name)
     data = bytearray(model.data)
     start = _address(memoryview(model.data))
+    changes: list[tuple[int, Array]] = []
+    # Equal constants share their bytes, so a bias of one zero may be the axis of a split too.
+    fixed: set[int] = set()
     for graph in model.subgraphs:
         for op in graph.operators:
-            for tensor, values in _nudged(graph, op, rng):
-                offset = _address(tensor.data) - start
-                data[offset : offset + values.nbytes] = values.tobytes()
+            own = [(_address(tensor.data), values) for tensor, values in _nudged(graph, op, rng)]
+            read = (graph.tensors[index].data for index in op.inputs if index >= 0)
+            fixed |= {_address(view) for view in read if view} - {address for address, _ in own}
+            changes += own
+    for address, values in changes:
+        if address not in fixed:
+            data[address - start : address - start + values.nbytes] = values.tobytes()
     return replace(model, data=bytes(data), path=None)
 
 

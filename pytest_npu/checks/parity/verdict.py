@@ -54,6 +54,9 @@ class Verdict:
                 f"{self.breaches[0].text}, but every operator is within rounding: it built up"
             )
             self.breaches = []
+        #: Beyond limits that could not be calibrated. That is neither a pass nor a mismatch.
+        self.unproven = [breach for breach in self.breaches if breach.excess.guessed]
+        self.breaches = [breach for breach in self.breaches if not breach.excess.guessed]
         if not self.breaches and (self._strict or self._unusual()) and self.audit:
             self.breaches = [
                 Breach(None, f"{f.watch.label}, given the same inputs, {f.excess.text}", f.excess)
@@ -86,7 +89,7 @@ class Verdict:
         if gauge.stuck and (excess.ratio > 1 or gauge.watch.kind != "decided"):
             text = "does not follow the input: it is the same for every sample"
             return Excess(max(excess.ratio, 1.01), text)
-        if explicit and self.is_blank(index):
+        if (explicit or excess.guessed) and self.is_blank(index):
             text = "holds one and the same value throughout, where the reference's values differ"
             return Excess(max(excess.ratio, 1.01), text)
         if index in trial.unstable:
@@ -116,6 +119,11 @@ class Verdict:
         if self.trial.task and (excess := self.trial.task.excess()).ratio > 1:
             breaches.insert(0, Breach(None, excess.text, excess))
         return breaches
+
+    @property
+    def suspect(self) -> bool:
+        """Something is beyond its limit, whether or not that limit was calibrated."""
+        return bool(self.breaches or self.unproven)
 
     @property
     def against_source(self) -> bool:

@@ -3,9 +3,11 @@
 import numpy as np
 import pytest
 
-from fixtures.parity import tampered
+from fixtures.parity import tamper, tampered
 from fixtures.sim import DIGITS
+from pytest_npu.checks.blame import blame
 from pytest_npu.checks.parity import compare, reference
+from pytest_npu.checks.parity.twins import twin_model
 from pytest_npu.model.build import GraphBuilder
 
 RNG = np.random.default_rng(0)
@@ -62,3 +64,65 @@ def test_a_floor_that_the_reference_misses_too_is_not_the_npus_fault(load, digit
     assert "the reference is below min_score too" in finding.cause
     faulty = load(DIGITS, "zero-output").compare(x, labels=y, min_score=0.9)
     assert "the NPU computes other numbers" in faulty.message
+
+
+@pytest.fixture
+def refusing(monkeypatch, tmp_path):
+    """Make these kernels of the host refuse every twin at its first inference, as XNNPACK can."""
+    monkeypatch.setenv("PYTEST_NPU_CACHE", str(tmp_path / "cache"))
+    load = reference.HostRun._load
+
+    def refuse(*_):
+        raise RuntimeError("failed to reshape runtime")
+
+    def refusing(*kernels):
+        def load_and_refuse(run):
+            interpreter = load(run)
+            if run._twin is not None and run.kernels in kernels:
+                tamper(interpreter, refuse)
+            return interpreter
+
+        monkeypatch.setattr(reference.HostRun, "_load", load_and_refuse)
+
+    return refusing
+
+
+def test_twins_run_on_whichever_kernels_take_them(load, refusing):
+    refusing("builtin", "default")
+    assert "not calibrated" not in load().assert_parity().message
+    assert load(DIGITS, "bad-op:CONV_2D").compare().status == "failed"
+
+
+def test_what_could_not_be_calibrated_is_no_mismatch(load, refusing):
+    def off():
+        return tampered(load(), lambda outputs, _: [outputs[0] // 2])
+
+    assert compare(off()).status == "failed"
+    refusing("builtin", "default", "reference")
+    for _ in ("computed", "and not cached as if it had twins"):
+        result = compare(off(), seed=1)
+        assert result.status == "inconclusive"
+        assert "not calibrated" in result.message
+        assert "failed to reshape runtime" in result.message
+        assert "parity-mismatch" not in result.message
+    with pytest.raises(AssertionError, match="inconclusive") as raised:
+        blame(off(), seed=1)
+    assert "vendor" not in str(raised.value)
+
+
+@pytest.mark.parametrize("fault", ["zero-output", "frozen-output", "bad-op:CONV_2D"])
+def test_faults_that_need_no_calibration_still_fail(load, refusing, fault):
+    refusing("builtin", "default", "reference")
+    assert load(DIGITS, fault).compare().status == "failed"
+
+
+def test_a_twin_leaves_a_bias_alone_that_is_also_an_axis():
+    graph = GraphBuilder()
+    x = graph.input([2, 4], "int8", scale=1 / 128)
+    zero = graph.constant(np.zeros(1, np.int32), scale=1 / 128**2)
+    weights = graph.constant(np.ones((1, 4), np.int8), scale=1 / 128)
+    y = graph.op("FULLY_CONNECTED", [x, weights, zero], graph.tensor([2, 1], "int8", scale=1 / 8))
+    alone = graph.build(y)
+    assert twin_model(alone, 0).data != alone.data
+    shared = graph.build(graph.op("SUM", [y, zero], graph.like(y, [1])))
+    assert twin_model(shared, 0).data == shared.data
