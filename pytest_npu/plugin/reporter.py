@@ -9,14 +9,15 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_npu.errors import UsageError
-from pytest_npu.report import output, tables, terminal
-from pytest_npu.report.baseline import Baseline
-from pytest_npu.report.record import Run
+from pytest_npu.plugin import options
+from pytest_npu.report import junit, output, tables, terminal
+from pytest_npu.report.baseline import Baseline, left_to_others
+from pytest_npu.report.record import Board, Run
 from pytest_npu.report.recorder import Recorder
 from pytest_npu.report.wording import one_line
 
@@ -101,20 +102,48 @@ class Reporter:
             pytest_npu=version("pytest-npu"),
             started=self._started[0],
             seconds=round(time.monotonic() - self._started[1], 3),
+            named=self._named_kinds(),
             exit_status=int(session.exitstatus),
             interrupted=session.exitstatus == pytest.ExitCode.INTERRUPTED and not gave_up,
         )
         if self._baseline:
             run = self._with_baseline(run, self._baseline, session, gave_up)
             self._fail_if_ungated(run, self._baseline, session)
+            self._fail_if_unreported(run, session)
         self._run = run = run.model_copy(update={"exit_status": int(session.exitstatus)})
         for path in self._reports:
             with self._writing(f"report {path}", session):
                 output.write_report(run, path)
                 self._notes.append((one_line(f"Report: {path}"), ""))
-        if self._step_summary and run.tests:
+        with self._writing("the JUnit report", session):
+            self._add_to_junit(run)
+        if self._step_summary and (run.tests or run.named):
             with self._writing("GITHUB_STEP_SUMMARY", None):
                 output.append_step_summary(run, Path(self._step_summary))
+
+    def _named_kinds(self) -> list[str]:
+        if not options.value(self._config, "board"):
+            return []
+        from pytest_npu.plugin.boards import Boards
+
+        profiles = (kind.request.profile for kind in Boards.of(self._config).name2kind.values())
+        return [Board(profile=p.name, simulated=p.simulated).kind for p in profiles]
+
+    def _add_to_junit(self, run: Run) -> None:
+        """pytest wrote its file before the verdict was known, so it writes the file again."""
+        for plugin in self._config.pluginmanager.get_plugins():
+            if hasattr(type(plugin), "add_global_property"):
+                writer: Any = plugin
+                for name, value in junit.suite_properties(run):
+                    writer.add_global_property(name, value)
+                writer.pytest_sessionfinish()
+
+    def _fail_if_unreported(self, run: Run, session: pytest.Session) -> None:
+        """A delegation test that was to fail for a regression may have been skipped or xfailed."""
+        for finding in () if session.exitstatus else left_to_others(run):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            told = f"The run fails, though no test did: {finding.cause} ({finding.evidence})"
+            self._notes.append((one_line(told), "red"))
 
     def _with_baseline(
         self, run: Run, baseline: Baseline, session: pytest.Session, gave_up: bool

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import Field
@@ -14,7 +14,7 @@ from pytest_npu.errors import UsageError
 from pytest_npu.files import cache_dir, write_atomically
 from pytest_npu.findings import Finding
 from pytest_npu.report.compare import Limits, changes, figures_of, pair
-from pytest_npu.report.record import BaselineUse, Entry, Figures, Graphs, Result, Run
+from pytest_npu.report.record import BaselineUse, Board, Entry, Figures, Graphs, Result, Run
 from pytest_npu.report.recorder import read_entry
 from pytest_npu.report.stored import BASELINE
 from pytest_npu.schema import Strict, validate
@@ -26,6 +26,7 @@ _FINDING_IDS = {
     "latency": "too-slow",
 }
 _ACCEPT = "If the change is meant, record it with --npu-update-baseline."
+_LEFT = "The model's delegation test fails for this."
 
 
 class _Kind(Strict):
@@ -63,14 +64,30 @@ class Baseline:
         stored = validate(_File, BASELINE.read(path), f"baseline {path} is damaged")
         return cls(path, stored.boards, limits)
 
-    def check(self, entry: Entry) -> list[Finding]:
-        """How one test stands to its entry. A regression is a finding of severity ``error``."""
+    def check(self, entry: Entry, siblings: Iterable[str] = ()) -> list[Finding]:
+        """Compare one test with its stored figures. A regression is a finding of severity error.
+
+        ``siblings`` are the keys of the tests of the same file that this run has selected. All
+        three tests that ``--npu-models`` makes of a model see a change of placement. Where the
+        delegation test will fail for it, the other two only note it.
+        """
         graphs: Graphs = {}
         board, test = read_entry(entry, graphs)
         if board is None or test.conformance:
             return []
-        now = figures_of(test.models, graphs)
-        before = pair(self._entry(board.kind, test.key), now)
+        found = self._compare(board, test.key, now := figures_of(test.loaded_models, graphs))
+        file, _, check = test.key.rpartition("::")
+        owner = f"{file}::delegation"
+        moves = {finding.cause for finding in found if finding.id == "low-delegation"}
+        if moves and check in ("parity", "latency") and owner in siblings:
+            moves &= {finding.cause for finding in self._compare(board, owner, now)}
+            return [
+                replace(f, severity="note", remedy=_LEFT) if f.cause in moves else f for f in found
+            ]
+        return found
+
+    def _compare(self, board: Board, key: str, now: dict[str, Figures]) -> list[Finding]:
+        before = pair(self._entry(board.kind, key), now)
         versions = self.kinds[board.kind].versions if before else {}
         drift = [
             f"{name} {value}, was {versions[name]}"
@@ -94,13 +111,14 @@ class Baseline:
         tests, missing, compared = [], [], 0
         for test in run.tests:
             if _belongs(test) and (kind := run.kind(test)):
-                now = figures_of(test.models, run.graphs)
+                now = figures_of(test.loaded_models, run.graphs)
                 before = pair(self._entry(kind, test.key), now)
                 compared += bool(before)
                 missing += [f"{kind}: {test.key}"] * (len(before) < len(now))
+                stored = map(before.get, now)
                 models = tuple(
-                    model.model_copy(update={"baseline": before.get(name)})
-                    for name, model in zip(now, test.models, strict=True)
+                    model.model_copy(update={"baseline": next(stored)}) if model.loaded else model
+                    for model in test.models
                 )
                 test = test.model_copy(update={"models": models})
             tests.append(test)
@@ -109,7 +127,7 @@ class Baseline:
         for kind in sorted({board.kind for board in run.boards.values()} & self.kinds.keys()):
             for key in self.kinds[kind].tests:
                 same = ran.get((kind, key))
-                if (same.outcome == "passed" and not same.models) if same else is_gone(key):
+                if (same.outcome == "passed" and not same.loaded_models) if same else is_gone(key):
                     stale.append(f"{kind}: {key}")
                 elif same is None:
                     not_run += 1
@@ -137,7 +155,8 @@ class Baseline:
                 board = run.boards[test.board or ""]
                 kind = kinds.setdefault(board.kind, _Kind())
                 kind.versions.update(board.facts)
-                kind.tests[test.key] = dict(sorted(figures_of(test.models, run.graphs).items()))
+                figures = figures_of(test.loaded_models, run.graphs)
+                kind.tests[test.key] = dict(sorted(figures.items()))
             boards = {
                 name: {part: dict(sorted(values.items())) for part, values in kind.items()}
                 for name, kind in sorted(
@@ -165,6 +184,11 @@ class Baseline:
                 yield Finding("baseline-missing", "note", cause, "", evidence)
 
 
+def left_to_others(run: Run) -> list[Finding]:
+    """The regressions that tests only noted, since a delegation test was to fail for them."""
+    return list(dict.fromkeys(f for t in run.tests for f in t.findings if f.remedy == _LEFT))
+
+
 def _is_good(test: Result) -> bool:
     """A test can pass with a comparison that did not, and that is no standard to hold others to."""
     compared = (model.parity.status for model in test.models if model.parity)
@@ -173,4 +197,4 @@ def _is_good(test: Result) -> bool:
 
 def _belongs(test: Result) -> bool:
     """Conformance cases have their own file of expected failures."""
-    return bool(test.board and test.models) and test.conformance is None
+    return bool(test.board and test.loaded_models) and test.conformance is None

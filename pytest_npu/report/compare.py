@@ -34,7 +34,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Change:
-    #: ``outcome``, ``conformance``, ``parity``, ``operators``, ``partitions`` or ``latency``.
+    #: One of ``diff._TOPICS``, such as ``parity`` or ``latency``.
     topic: str
     #: ``worse``, ``unsure`` or ``better``.
     trend: str

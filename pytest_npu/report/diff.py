@@ -14,7 +14,7 @@ from pytest_npu.text import count
 
 _TRENDS = {"worse": "Regressions", "unsure": "Not certain", "better": "Improvements"}
 #: Wrong answers come first. A failed test comes after the figures, which say why it failed.
-_TOPICS = ("conformance", "parity", "operators", "partitions", "latency", "outcome")
+_TOPICS = ("conformance", "parity", "operators", "partitions", "latency", "outcome", "caveat")
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,9 @@ class Diff:
             key = (line.board, line.model or "", line.change.text)
             groups[line.change.trend].setdefault(key, []).append(line.test)
         worse = {(line.board, line.test) for line in self.lines if line.change.trend == "worse"}
-        yield f"{count(self.compared, 'test')} compared: {len(worse) or 'none'} worse."
+        weaker = {(line.board, line.test) for line in self.lines if line.change.topic == "caveat"}
+        caveats = f"; {len(weaker)} passed, with caveats that are new" if weaker else ""
+        yield f"{count(self.compared, 'test')} compared: {len(worse) or 'none'} worse{caveats}."
         if self.simulated:
             yield f"{SIMULATED}."
         if self.versions:
@@ -110,10 +112,11 @@ def diff(old: Run, new: Run, limits: Limits) -> Diff:
             a, b = before[old_kind].pop(key), after[new_kind].pop(key)
             compared += 1
             lines += [Line(name, key, None, change) for change in _verdicts(a, b)]
+            lines += [Line(name, key, None, change) for change in _new_caveats(a, b)]
             if a.conformance or b.conformance:
                 continue
-            figures = figures_of(b.models, new.graphs)
-            for model, earlier in pair(figures_of(a.models, old.graphs), figures).items():
+            figures = figures_of(b.loaded_models, new.graphs)
+            for model, earlier in pair(figures_of(a.loaded_models, old.graphs), figures).items():
                 if earlier.sha256 != figures[model].sha256:
                     versions.append(Version(name, model, earlier.sha256, figures[model].sha256))
                 for change in changes(earlier, figures[model], limits):
@@ -149,6 +152,12 @@ def _facts(run: Run, kind: str) -> dict[str, str]:
         for name, value in board.facts.items() if board.kind == kind else ():
             found.setdefault(name, set()).add(value)
     return {name: " or ".join(sorted(values)) for name, values in found.items()}
+
+
+def _new_caveats(old: Result, new: Result) -> Iterator[Change]:
+    for caveat in new.pass_caveats:
+        if caveat not in old.pass_caveats:
+            yield Change("caveat", "unsure", f"new caveat: {caveat}")
 
 
 def _verdicts(old: Result, new: Result) -> Iterator[Change]:

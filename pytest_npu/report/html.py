@@ -84,6 +84,8 @@ def render(run: Run) -> str:
         models=tables.model_rows(run),
         support=tables.support(run),
         notes=tables.baseline_notes(run, 8),
+        unused=tables.unused_notes(run),
+        caveats=tables.caveats(tests),
         causes=tables.causes(tests),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

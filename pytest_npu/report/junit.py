@@ -1,8 +1,12 @@
-"""A test's figures as JUnit properties."""
+"""The figures of a test, and the verdict of a run, as JUnit properties."""
 
 from __future__ import annotations
 
-from pytest_npu.report.record import Entry
+from collections.abc import Iterable
+from typing import Any
+
+from pytest_npu.report.record import Entry, Run
+from pytest_npu.report.tables import unused_notes
 from pytest_npu.report.wording import one_line
 
 _BOARD = ("simulated", "bsp", "kernel", "runtime")
@@ -23,12 +27,24 @@ def properties(entry: Entry) -> list[tuple[str, str]]:
         ("findings", " ".join(dict.fromkeys(f["id"] for f in entry.get("findings") or ()))),
         ("conformance", (entry.get("conformance") or {}).get("outcome")),
     ]
-    for number, model in enumerate(entry.get("models") or (), 1):
-        prefix = "model" if number == 1 else f"model{number}"
-        found += [(prefix, model["name"]), (f"{prefix}.sha256", model.get("sha256"))]
+    found += _numbered("caveat", entry.get("caveats") or ())
+    for prefix, model in _numbered("model", entry.get("models") or ()):
+        found.append((prefix, model["name"]))
+        found += [(f"{prefix}.{n}", model.get(n)) for n in ("sha256", "loaded", "ran_on_npu")]
         for part, names in _MODEL.items():
             found += [(f"{prefix}.{part}.{n}", (model.get(part) or {}).get(n)) for n in names]
     return [(f"npu.{name}", _text(value)) for name, value in found if value not in (None, "")]
+
+
+def suite_properties(run: Run) -> list[tuple[str, str]]:
+    """The headline, and the boards on whose NPU nothing ran."""
+    found = [("verdict", run.verdict), *_numbered("caveat", unused_notes(run))]
+    return [(f"npu.{name}", _text(value)) for name, value in found]
+
+
+def _numbered(name: str, values: Iterable[Any]) -> list[tuple[str, Any]]:
+    """``name``, ``name2``, ``name3`` and so on."""
+    return [(f"{name}{n if n > 1 else ''}", value) for n, value in enumerate(values, 1)]
 
 
 def _text(value: object) -> str:

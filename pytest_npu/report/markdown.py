@@ -14,6 +14,7 @@ from pytest_npu.text import printable
 #: GitHub refuses a comment of more than 65,536 characters.
 MAX_CHARACTERS = 60_000
 _MAX_ROWS = 100
+_MAX_CAVEATS = 30
 _MAX_MESSAGE = 3_000
 _ICONS = {"passed": "✅", "failed": "❌", "error": "❌"}
 #: Text that no Markdown flavour gives a meaning to.
@@ -36,7 +37,9 @@ def _blocks(run: Run) -> Iterator[str]:
     yield _text(", ".join(f"{n} {outcome}" for outcome, n in run.counts.items()) or "No test ran")
     if run.simulated:
         yield f"> **{SIMULATED}.**"
+    yield from tables.unused_notes(run, _text)
     yield from tables.baseline_notes(run, 8, _text)
+    yield from _caveats(run)
     models, support = tables.model_rows(run), tables.support(run)
     for name, board in run.boards.items():
         yield f"### {_text(name)}"
@@ -62,10 +65,26 @@ def _blocks(run: Run) -> Iterator[str]:
         yield f"❌ {listed(ids, most=3)}\n\n{fence}text\n{message}\n{fence}"
 
 
+def _caveats(run: Run) -> Iterator[str]:
+    """The first few, each cut short, so that the tables and failures still fit."""
+    items = []
+    for caveat, met in tables.caveats(run.tests).items():
+        where = listed([_text(test.id) for test in met.values()], most=1)
+        items.append(f"- {_text(_cut(caveat, 600))} ({where})")
+    if items:
+        yield from ("### Caveats", "\n".join(items[:_MAX_CAVEATS]))
+    if len(items) > _MAX_CAVEATS:
+        yield f"And {len(items) - _MAX_CAVEATS} more; the HTML report has them all."
+
+
+def _cut(text: str, most: int) -> str:
+    return text[:most] + " [...]" * (len(text) > most)
+
+
 def _message(test: Result) -> str:
     unsaid = [f for f in test.findings if f.severity == "error" and f.id not in test.message]
     message = printable("\n".join(filter(None, (test.message, describe("", (), unsaid)))))
-    return message[:_MAX_MESSAGE] + " [...]" * (len(message) > _MAX_MESSAGE)
+    return _cut(message, _MAX_MESSAGE)
 
 
 def _table(heads: Sequence[str], rows: Sequence[Sequence[str]], icons: Sequence[str] = ()) -> str:

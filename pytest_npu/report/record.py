@@ -22,6 +22,8 @@ Entry = dict[str, Any]
 
 #: Worst first.
 OUTCOMES = ("failed", "error", "interrupted", "xpassed", "xfailed", "skipped", "passed")
+#: Properties of a run that are written for other programs, and worked out anew when it is read.
+_DERIVED = ("verdict", "npu_unused")
 
 
 class _Part(BaseModel):
@@ -150,10 +152,13 @@ class File(_Part):
 
 
 class ModelRun(_Part):
-    """One model that one test loaded."""
+    """One model that one test loaded, or tried to load."""
 
     name: str
     sha256: str = ""
+    loaded: bool = True
+    #: An inference succeeded and the NPU had a part in it. Older records do not say.
+    ran_on_npu: bool | None = None
     #: What was loaded, which differs if the plugin converted the model.
     ran: File | None = None
     source: str | None = None
@@ -196,6 +201,8 @@ class Result(_Part):
     unit: str | None = None
     lab_error: bool = False
     findings: tuple[Finding, ...] = ()
+    #: What the test did not prove, as sentences.
+    caveats: tuple[str, ...] = ()
     logs: dict[str, str | None] = Field(default_factory=dict)
     conformance: Case | None = None
     models: tuple[ModelRun, ...] = ()
@@ -203,6 +210,21 @@ class Result(_Part):
     @property
     def red(self) -> bool:
         return self.outcome in ("failed", "error")
+
+    @property
+    def pass_caveats(self) -> tuple[str, ...]:
+        """Its caveats if it passed. A test that did not pass claims no proof."""
+        return self.caveats if self.outcome in ("passed", "xpassed") else ()
+
+    @property
+    def loaded_models(self) -> list[ModelRun]:
+        return [model for model in self.models if model.loaded]
+
+    @property
+    def used_npu(self) -> bool:
+        if self.conformance:
+            return self.conformance.outcome != "cpu"
+        return any(model.ran_on_npu is not False for model in self.loaded_models)
 
 
 class BaselineUse(_Part):
@@ -223,6 +245,8 @@ class Run(_Part):
     seconds: Size = 0
     exit_status: int = 0
     interrupted: bool = False
+    #: The kinds of board that the run was asked to use. Older records do not say.
+    named: tuple[str, ...] = ()
     #: By kind; units of one kind whose versions differ are ``KIND #2`` and so on.
     boards: dict[str, Board] = Field(default_factory=dict)
     baseline: BaselineUse | None = None
@@ -243,10 +267,11 @@ class Run(_Part):
 
     @classmethod
     def load(cls, path: Path) -> Run:
-        return validate(cls, RUN.read(path), f"run record {path} is damaged")
+        stored = {key: value for key, value in RUN.read(path).items() if key not in _DERIVED}
+        return validate(cls, stored, f"run record {path} is damaged")
 
     def to_json(self) -> bytes:
-        return RUN.dump(self.model_dump(), indent=None)
+        return RUN.dump({key: getattr(self, key) for key in _DERIVED} | self.model_dump(), None)
 
     def kind(self, test: Result) -> str | None:
         """The kind of board that a test ran on."""
@@ -263,8 +288,14 @@ class Run(_Part):
         return {outcome: found[outcome] for outcome in sorted(found, key=badness)}
 
     @property
+    def npu_unused(self) -> list[str]:
+        """The named kinds of board on whose NPU no model ran."""
+        used = {self.kind(test) for test in self.tests if test.used_npu}
+        return [kind for kind in self.named if kind not in used]
+
+    @property
     def verdict(self) -> str:
-        """One word or two. It is ``passed`` only if a test passed on a board."""
+        """The headline of every report."""
         red = [test for test in self.tests if test.red]
         if red and all(test.lab_error for test in red):
             return "lab error"
@@ -272,8 +303,11 @@ class Run(_Part):
             return "interrupted"
         if red or self.exit_status not in (0, 5):
             return "failed"
-        proven = any(test.board and test.outcome == "passed" for test in self.tests)
-        return "passed" if proven else "nothing proven"
+        if not any(test.board and test.outcome == "passed" for test in self.tests):
+            return "nothing proven"
+        if self.npu_unused or any(test.pass_caveats for test in self.tests):
+            return "passed, with caveats"
+        return "passed"
 
 
 def badness(outcome: str) -> int:

@@ -106,6 +106,7 @@ def _joined(first: Result, later: Result) -> Result:
     both = {
         "lab_error": first.lab_error or later.lab_error,
         "findings": tuple(dict.fromkeys(first.findings + later.findings)),
+        "caveats": tuple(dict.fromkeys(first.caveats + later.caveats)),
         "logs": logs,
         "conformance": first.conformance or later.conformance,
         "models": first.models or later.models,

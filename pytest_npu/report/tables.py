@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from pytest_npu.findings import Finding
 from pytest_npu.report import wording
-from pytest_npu.report.record import Case, Delegation, ModelRun, Result, Run, badness
+from pytest_npu.report.record import Case, Delegation, ModelRun, Parity, Result, Run, badness
 from pytest_npu.stacks.kernel import shows_work
 from pytest_npu.text import count, percent
 
@@ -33,12 +33,16 @@ class ModelRow:
         return self.loads[0].name + " (converted)" * self.loads[0].converted
 
     @property
+    def loaded(self) -> bool:
+        return any(load.loaded for load in self.loads)
+
+    @property
     def placed(self) -> ModelRun:
         def ratio(load: ModelRun) -> float:
             known = load.delegation.ratio if load.delegation else None
             return 2 if known is None else known
 
-        return min(self.loads, key=ratio)
+        return min(self.loads, key=lambda load: (not load.loaded, ratio(load)))
 
     @property
     def checked(self) -> ModelRun:
@@ -74,10 +78,14 @@ class ModelRow:
 
     @property
     def verdict(self) -> str:
-        """The outcome, unless its tests passed over a comparison that did not."""
+        """The worst outcome of its tests, or ``doubtful`` for a pass that proves less."""
         parity = self.checked.parity
-        doubtful = self.outcome == "passed" and parity and parity.status != "passed"
-        return "doubtful" if doubtful else self.outcome
+        doubts = (
+            parity and parity.status != "passed",
+            any(test.caveats for test in self.tests.values()),
+            not self.loaded,
+        )
+        return "doubtful" if self.outcome == "passed" and any(doubts) else self.outcome
 
     @property
     def tally(self) -> str:
@@ -87,6 +95,8 @@ class ModelRow:
     @property
     def cells(self) -> tuple[str, ...]:
         """Under ``MODEL_HEADS``."""
+        if not self.loaded:
+            return (self.name, "did not load", *"-----", self.tally)
         placed = self.placed.delegation or Delegation()
         parity, latency = self.checked.parity, self.timed.latency
         share = "unknown" if placed.ratio is None else percent(placed.ratio)
@@ -97,11 +107,18 @@ class ModelRow:
             share,
             "-" if placed.mac_ratio is None else percent(placed.mac_ratio),
             "-" if placed.partitions is None else str(placed.partitions),
-            (parity.summary or parity.status) if parity else "not checked",
+            _parity_cell(parity) if parity else "not checked",
             wording.milliseconds(latency.median_ms) if latency else "not timed",
             wording.times(latency.speedup) if latency and latency.speedup is not None else "-",
             self.tally,
         )
+
+
+def _parity_cell(parity: Parity) -> str:
+    word = {"passed": "ok", "failed": "FAILED"}.get(parity.status)
+    if word and parity.limit_used is not None:
+        return f"{word}, {wording.of_limit(parity.limit_used)} of limit"
+    return word or parity.status
 
 
 def model_rows(run: Run) -> dict[str, list[ModelRow]]:
@@ -122,8 +139,9 @@ def model_rows(run: Run) -> dict[str, list[ModelRow]]:
 
 def kernel_note(rows: Sequence[ModelRow], quote: Quote = str) -> str:
     """Whether the board's kernel showed the NPU at work."""
+    rows = [row for row in rows if row.loaded]
     silent = [quote(row.name) for row in rows if not row.kernel_confirmed]
-    if not silent:
+    if rows and not silent:
         return "The kernel confirmed the work of the NPU."
     some = f" on {wording.listed(silent, most=3)}" if len(silent) < len(rows) else ""
     if any(row.kernel_evidence for row in rows):
@@ -185,11 +203,30 @@ def causes(tests: Sequence[Result]) -> list[tuple[Finding, dict[int, Result]]]:
     return list(found.values())
 
 
+def caveats(tests: Sequence[Result]) -> dict[str, dict[int, Result]]:
+    """Each caveat once, with the tests that passed with it, by their index."""
+    found: dict[str, dict[int, Result]] = {}
+    for number, test in enumerate(tests):
+        for caveat in test.pass_caveats:
+            found.setdefault(caveat, {})[number] = test
+    return found
+
+
+def unused_notes(run: Run, quote: Quote = str) -> list[str]:
+    """A sentence for each named board on whose NPU no model ran."""
+    reached = {board.kind for board in run.boards.values()}
+    return [
+        f"NOTHING RAN on the NPU of {quote(kind)}: "
+        + ("no test ran a model there." if kind in reached else "no test reached the board.")
+        for kind in run.npu_unused
+    ]
+
+
 def ungated(run: Run) -> list[str]:
     """The kinds of board on which tests loaded models, and none had an entry in the baseline."""
     kind2gated: dict[str, bool] = {}
     for test in run.tests if run.baseline and run.baseline.updated is None else ():
-        if test.models and not test.conformance and (kind := run.kind(test)):
+        if test.loaded_models and not test.conformance and (kind := run.kind(test)):
             gated = any(model.baseline for model in test.models)
             kind2gated[kind] = kind2gated.get(kind, False) or gated
     return sorted(kind for kind, gated in kind2gated.items() if not gated)

@@ -15,7 +15,7 @@ _COLOURS = {"passed": "green", "failed": "red", "error": "red"}
 
 
 def summary(run: Run, most: int | None = None) -> Iterator[Line]:
-    """A row for each of at most ``most`` models a board, then conformance and the baseline."""
+    """A row for each of at most ``most`` models a board, then the notes and caveats."""
     models, support = tables.model_rows(run), tables.support(run)
     for board in sorted({*models, *support}):
         yield one_line(board).replace("SIMULATED", SIMULATED), "bold"
@@ -36,6 +36,16 @@ def summary(run: Run, most: int | None = None) -> Iterator[Line]:
     for finding, met in tables.causes(quiet)[:most]:
         where = listed([test.id for test in met.values()], most=1)
         yield one_line(f"{finding.severity}: {finding.id}: {finding.cause} ({where})"), "yellow"
+    caveats = list(tables.caveats(run.tests).items())
+    for caveat, met in caveats[:most]:
+        where = listed([test.id for test in met.values()], most=1)
+        yield one_line(f"caveat: {caveat} ({where})"), "yellow"
+    if most and len(caveats) > most:
+        yield f"and {len(caveats) - most} more; -v shows all", "yellow"
+    yield from ((one_line(note), "yellow") for note in tables.unused_notes(run))
+    # pytest's own last line would read as a plain pass.
+    if run.verdict in ("passed, with caveats", "nothing proven") and (caveats or run.npu_unused):
+        yield f"NPU tests: {run.verdict}", "yellow"
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -67,6 +67,36 @@ def test_a_baseline_passes_again_and_names_each_regression(workspace, capsys):
     assert Path("baseline.json").read_bytes() == stored
 
 
+def test_an_operator_that_left_fails_one_test_and_never_goes_unreported(workspace):
+    suite = (*SUITE, "-k", "not latency")
+    workspace.runpytest_subprocess(*suite, *UPDATE).assert_outcomes(passed=2, deselected=1)
+    worse = (*suite, GATE, "--npu-fault=rejects:FULLY_CONNECTED", *REPORTS)
+    workspace.runpytest_subprocess(*worse)
+    assert [test.outcome for test in record().tests] == ["failed", "passed"]
+    workspace.makeconftest("""
+        def pytest_itemcollected(item):
+            if item.name == "delegation": item.add_marker("xfail")
+    """)
+    result = workspace.runpytest_subprocess(*worse)
+    assert (result.ret, record().verdict) == (1, "failed")
+    result.stdout.fnmatch_lines(["The run fails, though no test did: *left the NPU: FULLY_CONN*"])
+
+
+def test_a_board_that_no_test_reached_is_named_in_every_report(workspace):
+    workspace.makepyfile(
+        "import pytest\n@pytest.mark.only_on('imx95')" + OWN_TEST.format("a").partition("pytest")[2]
+    )
+    boards = ("--board=sim-imx95", "--board=sim-imx93")
+    result = workspace.runpytest_subprocess(*boards, *REPORTS, "--junitxml=out/junit.xml", "-q")
+    result.assert_outcomes(passed=1, skipped=1)
+    assert record().npu_unused == ["sim-imx93 (SIMULATED)"]
+    files = (Path("out", name).read_text() for name in ("run.html", "run.md", "junit.xml"))
+    for text in (result.stdout.str(), *files):
+        assert text.count("NOTHING RAN on the NPU of ") == 1
+        assert "passed, with caveats" in text
+    assert len(ElementTree.parse("out/junit.xml").findall(".//testcase")) == 2
+
+
 def test_paths_outside_the_project_move_neither_ids_nor_settings(workspace, tmp_path):
     workspace.makepyprojecttoml('[tool.pytest-npu]\nchecks = "delegation"')
     outside = shutil.copy("models/digits.tflite", tmp_path)

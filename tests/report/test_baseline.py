@@ -6,7 +6,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fixtures.runs import TYPES, board, case, delegation, entry, latency, model, parity, run
+from fixtures.runs import (
+    TYPES,
+    board,
+    case,
+    delegation,
+    entry,
+    latency,
+    model,
+    parity,
+    run,
+    unloaded,
+)
 from pytest_npu.errors import UsageError
 from pytest_npu.report.baseline import Baseline
 
@@ -194,6 +205,42 @@ def test_missing_and_stale_entries_are_listed(record):
     assert (use.compared, use.not_run, use.missing) == (1, 1, (f"{kind}: t::new",))
     assert use.stale == (f"{kind}: t::gone", f"{kind}: t::modelless")
     assert noted.tests[0].models[0].baseline.median_ms == 10
+
+
+def test_a_model_that_did_not_load_is_neither_stored_nor_compared(record, path):
+    mixed = entry(KEY, unloaded("m.tflite"), model())
+    baseline = record(mixed, entry("t::none", unloaded()))
+    (stored,) = json.loads(path.read_text())["boards"].values()
+    assert {key: list(models) for key, models in stored["tests"].items()} == {KEY: ["m.tflite"]}
+    assert baseline.check(mixed) == baseline.check(entry(KEY, unloaded("m.tflite"))) == []
+    noted = baseline.annotate(run(mixed, entry("t::none", unloaded())), is_gone=bool)
+    assert (noted.baseline.compared, noted.baseline.missing) == (1, ())
+    assert [bool(each.baseline) for each in noted.tests[-1].models] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("check", "selected", "stored_cpu", "severity"),
+    [
+        ("delegation", "delegation parity", [4], "error"),
+        ("parity", "delegation parity", [4], "note"),
+        ("latency", "delegation latency", [4], "note"),
+        ("test_own", "delegation test_own", [4], "error"),
+        ("parity", "parity latency", [4], "error"),
+        ("parity", "delegation parity", None, "error"),
+        ("parity", "delegation parity", [3, 4], "error"),
+    ],
+)
+def test_a_move_is_left_only_to_a_delegation_test_that_will_fail_for_it(
+    record, check, selected, stored_cpu, severity
+):
+    if stored_cpu:
+        record(entry("m::delegation", model(delegation=delegation(cpu=stored_cpu))))
+    worse = entry(f"m::{check}", model(delegation=delegation(cpu=[3, 4]), latency=latency(30)))
+    found = record(entry(f"m::{check}")).check(worse, (f"m::{name}" for name in selected.split()))
+    assert [(f.id, f.severity) for f in found] == [
+        ("low-delegation", severity),
+        ("too-slow", "error"),
+    ]
 
 
 def test_a_missing_file_is_an_error(path):

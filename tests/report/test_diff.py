@@ -99,6 +99,25 @@ def test_a_case_that_became_inconclusive_has_not_improved(diff, old, heading):
     assert heading in diff([case("ADD", old)], [case("ADD", "inconclusive")])[1]
 
 
+def test_a_new_caveat_is_told_once_and_is_no_regression(diff):
+    old = [entry(key, caveats=["known"]) for key in "ab"]
+    new = [entry(key, caveats=["known", "outputs only"]) for key in "ab"]
+    status, text = diff(old, new)
+    assert (status, text.count("new caveat: outputs only"), "known" in text) == (0, 1, False)
+    assert text.startswith("2 tests compared: none worse; 2 passed, with caveats that are new.")
+    assert "caveat" not in diff(new, old)[1]
+
+
+def test_a_model_that_did_not_load_has_no_figures_to_compare(diff):
+    broken = [entry("t", runs.unloaded("m.tflite"), outcome="failed")]
+    for old, new in (([entry("t")], broken), (broken, [entry("t")])):
+        found = json.loads(diff(old, new, "--json")[1])
+        assert ([change["topic"] for change in found["changes"]], found["versions"]) == (
+            ["outcome"],
+            [],
+        )
+
+
 def test_tests_on_one_side_only_are_listed(diff):
     old = [entry(), entry("t::old"), entry("t::idle")]
     text = diff(old, [entry(), entry("t::new"), entry("t::idle", outcome="skipped")])[1]

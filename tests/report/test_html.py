@@ -121,6 +121,8 @@ def test_markup_and_control_characters_stay_text(show):
         ".test summary",
         ".test pre",
         "#findings",
+        "#caveats",
+        "header",
         ".support",
     ):
         assert any(printable(NASTY) in text for text in page.locator(place).all_text_contents())

@@ -39,7 +39,7 @@ def test_the_tests_of_one_model_share_a_row():
     assert summary(record) == [
         "sim-imx95 (SIMULATED: the timings say nothing about silicon)",
         "model NPU ops MACs parts parity latency vs CPU tests",
-        "m.tflite 4/5 (80%) 99% 1 passed 10 ms 4.00x 3 passed",
+        "m.tflite 4/5 (80%) 99% 1 ok, 20% of limit 10 ms 4.00x 3 passed",
         "The kernel confirmed the work of the NPU.",
     ]
 
@@ -60,7 +60,8 @@ def test_a_row_shows_the_worst_that_its_tests_saw():
     lines = list(terminal.summary(run(entry("t::a"), entry("t::b", bad, outcome="failed"))))
     text, colour = lines[2]
     assert colour == "red"
-    assert " ".join(text.split()) == "m.tflite 3/5 (60%) 99% 2 failed 10 ms - 1 failed, 1 passed"
+    cells = "m.tflite 3/5 (60%) 99% 2 FAILED, 700% of limit 10 ms - 1 failed, 1 passed"
+    assert " ".join(text.split()) == cells
 
 
 def test_a_model_that_the_plugin_converted_has_its_own_row():
