@@ -59,6 +59,8 @@ class Scope:
     #: Whether each changed processor was up, and its firmware, before the test changed it.
     folder2original: dict[str, tuple[Remoteproc, bool, str]] = field(default_factory=dict)
     uploads: list[str] = field(default_factory=list)
+    #: The names of the processors that the test took by name, or asked to change.
+    used: set[str] = field(default_factory=set)
 
     def restore(self) -> None:
         """Undo the test's changes. One that cannot be undone does not hold up the others."""
@@ -160,6 +162,7 @@ class Remoteproc:
                 f"no remote processor is named {name!r}.{suggest(str(name), names)} "
                 f"The board has: {', '.join(names) or 'none'}."
             )
+        self._scope.used.add(name)
         return Remoteproc(self._scope, name)
 
     @property
@@ -206,6 +209,7 @@ class Remoteproc:
     def _writable_folder(self) -> str:
         __tracebackhide__ = True
         folder = self._folder()
+        self._scope.used.add(str(self.name))
         if self.read_only:
             finding = Finding(
                 "remoteproc-read-only",
