@@ -116,8 +116,15 @@ class Subgraph:
         return {tensor: tuple(ops) for tensor, ops in found.items()}
 
     def producer(self, tensor: int) -> Operator | None:
-        """The operator that writes the tensor of that index."""
+        """The operator that writes the tensor of that index; the last one, if several do."""
         return self._tensor2producer.get(tensor)
+
+    def completed_by(self, op: Operator) -> tuple[int, ...]:
+        """The outputs that are whole once ``op`` has run.
+
+        Several of Vela's nodes may list one output, of which each writes a part.
+        """
+        return tuple(n for n in op.outputs if (last := self.producer(n)) and last.index == op.index)
 
     def consumers(self, tensor: int) -> tuple[Operator, ...]:
         """The operators that read the tensor of that index, each once and in order."""

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Sequence
 
 from pytest_npu.model import Operator, Subgraph, Tensor
 
+#: Operators that change a tensor's shape and none of its bytes.
+RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
 #: What converters put around a compiled node to pad, trim, lay out or retype its tensors.
-GLUE = frozenset(
-    {"PAD", "PADV2", "SLICE", "STRIDED_SLICE", "RESHAPE", "SQUEEZE", "EXPAND_DIMS"}
-    | {"TRANSPOSE", "QUANTIZE"}
-)
+GLUE = RESHAPES | {"PAD", "PADV2", "SLICE", "STRIDED_SLICE", "TRANSPOSE", "QUANTIZE"}
 _SUFFIX = re.compile(r"(/pad|/slice|_int8|_uint8|_npu|_cpu)$")
 _TRIMS = ("SLICE", "STRIDED_SLICE")
 

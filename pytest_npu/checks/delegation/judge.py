@@ -71,6 +71,8 @@ def _unknown(delegation: Delegation, what: str, required: str) -> _Breach:
     remedy = "use a runtime whose Interpreter has _get_ops_details, or allow it with min_ratio=0"
     if delegation.source is None:
         remedy = "pass source=, or keep the source beside the converted file"
+    elif delegation.total_ops is None:
+        remedy = "leave out the requirement; cpu_ops lists what the converter left on the CPU"
     elif delegation.evidence in ("graph", "file"):
         remedy = 'leave out the requirement, or weigh by work with by="macs" if that is known'
     finding = Finding("delegation-unknown", "error", delegation.doubt, remedy, delegation.seen)

@@ -3,6 +3,9 @@
 The tensors that both graphs share cut the converted one into clusters: mostly single operators,
 but a compiled node with the PAD and SLICE around it is one too. Walking the source back from a
 cluster's outputs to its inputs meets the operators that it stands for. Each is met once.
+
+Compiled nodes that share their scratch memory, as Vela's do, also hand each other tensors that
+the file does not list. Their work counts with the first node whose listed outputs need it.
 """
 
 from __future__ import annotations
@@ -11,7 +14,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from pytest_npu.checks.delegation.anchors import GLUE, Anchors, Misfit, shapes, show
+from pytest_npu.checks.delegation.anchors import GLUE, RESHAPES, Anchors, Misfit, shapes, show
 from pytest_npu.checks.delegation.partitions import Key
 from pytest_npu.model import Model, Operator, Subgraph
 from pytest_npu.stacks import Stack, compiler_of, get_stack
@@ -88,16 +91,25 @@ class _Mapper:
     ) -> None:
         self.compiled: set[int] = set()
         operators = list(graph.operators)
+        scratch: dict[int, set[int]] = {}
         for op in graph.operators:
             if stack and op.name == stack.custom_op:
                 self.compiled.add(op.index)
                 inputs, outputs = stack.activations(graph, op)
+                for index in set(op.inputs).difference(inputs):
+                    if not graph.tensors[index].is_constant:
+                        scratch.setdefault(index, set()).add(op.index)
+                outputs = [index for index in graph.completed_by(op) if index in outputs]
                 operators[op.index] = replace(op, inputs=tuple(inputs), outputs=tuple(outputs))
         self.graph = replace(graph, operators=tuple(operators))
         self.source, self.mapping = source, mapping
         self.anchors = Anchors(self.graph, source, self.compiled)
         self.shared = set(self.anchors.tensors.values())
         self.met: set[int] = set()
+        #: The nodes that share scratch memory, and the source's tensors that they keep there.
+        self.sharing = {index for nodes in scratch.values() if len(nodes) > 1 for index in nodes}
+        edges = (n for at in self.sharing for n in operators[at].inputs + operators[at].outputs)
+        self.in_scratch = {self.anchors.tensors[n] for n in edges if n in self.anchors.tensors}
         # A converter may work out beforehand whatever depends only on constants and shapes.
         self.varying = set(source.inputs)
         for op in source.operators:
@@ -158,7 +170,12 @@ class _Mapper:
         outputs = {tensors[n] for op in cluster for n in op.outputs if n in tensors}
         written = {n for op in cluster for n in op.outputs}
         read = {n for op in cluster for n in op.inputs} - written
-        inputs = {tensors[n] for n in read if n in tensors}
+        inputs = {same for n in read if n in tensors for same in self._unreshaped(tensors[n])}
+        shares = not self.sharing.isdisjoint(op.index for op in cluster)
+        if shares:
+            # An earlier node may have begun the operator that this one ends, such as an UNPACK.
+            outputs -= {n for n in outputs if (op := self.source.producer(n)) and self._began(op)}
+            inputs |= self.in_scratch - outputs
         region = [op for op in self._walk(inputs, outputs) if self.anchors.is_free(op)]
         # An operator that may be one of the source's must not be counted with the compiled node.
         like = {(op.name, shapes(self.source, op)): op for op in region}
@@ -176,8 +193,22 @@ class _Mapper:
             raise Misfit(f"the source has {work[0].name} where the model has {instead}")
         for original in region:
             self._note(original.index, core)
+            self.in_scratch.update(original.outputs if shares else ())
         kept = {op.index for op in core} if region else set()
         return [op for op in rest if op.index not in kept]
+
+    def _unreshaped(self, index: int) -> list[int]:
+        """A tensor and those that it is a mere reshape of. Vela reads one for the other."""
+        same = [index]
+        while (op := self.source.producer(same[-1])) and op.name in RESHAPES and op.inputs:
+            if op.inputs[0] in same:
+                break
+            same.append(op.inputs[0])
+        return same
+
+    def _began(self, op: Operator) -> bool:
+        nodes = self.mapping.origins.get((self.source.index, op.index), ())
+        return any(index in self.sharing for _, index in nodes)
 
     def _does_work(self, op: Operator) -> bool:
         """Whether a converter could not simply leave it out."""

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING
 
 from pytest_npu.checks.delegation import partitions
 from pytest_npu.checks.delegation.anchors import Misfit
-from pytest_npu.checks.delegation.mapping import map_to_source
+from pytest_npu.checks.delegation.mapping import Mapping, map_to_source
 from pytest_npu.checks.delegation.partitions import Claims, Key, Nodes, Probe
-from pytest_npu.checks.delegation.reasons import NOT_KNOWN, why_added, why_on_cpu
+from pytest_npu.checks.delegation.reasons import NOT_KNOWN, what_was_left, why_added, why_on_cpu
 from pytest_npu.checks.delegation.result import Delegation, Evidence, Place, Placement
 from pytest_npu.checks.delegation.source import why_no_source
 from pytest_npu.diagnosis import summary_count
-from pytest_npu.errors import ModelError
 from pytest_npu.model import Model, Operator, Subgraph
 from pytest_npu.stacks import Stack, compiler_of, get_stack
+from pytest_npu.text import printable
 
 if TYPE_CHECKING:
     from pytest_npu.board.info import BoardInfo
@@ -26,6 +26,11 @@ if TYPE_CHECKING:
 #: Nodes delegated, nodes in all, partitions.
 _Count = tuple[int, int, int | None]
 _Explain = Callable[[Subgraph, Operator], str]
+
+_WEAK_EVIDENCE = {
+    "log": "share from a log line only: the runtime shows no graph",
+    "file": "share from the converted file only: nothing shows that the delegate took its nodes",
+}
 
 
 def measure_delegation(
@@ -70,7 +75,8 @@ def measure_delegation(
             return "the model was not converted"
         own = why_on_cpu(graph, op, stack, converted=bool(compiler or converter_log or unconverted))
         said = stated.get(graph.tensors[op.outputs[0]].name) if op.outputs else None
-        return "; ".join(filter(None, (own, said))) or NOT_KNOWN
+        told = "; ".join(filter(None, (own, said)))
+        return told or (compiler and what_was_left(graph, op)) or NOT_KNOWN
 
     complete = all((op.subgraph, op.index) in claims.partition for _, op in _operators(model))
     result = Delegation(
@@ -82,11 +88,29 @@ def measure_delegation(
         seen=_summary_line(output),
     )
     if source is None:
-        return _without_source(result, model, claims, explain)
-    result = _with_source(result, model, source, claims, explain, custom_op)
-    if logged and not complete:
-        return _from_counts(result, logged, whole=not compiler and len(model.reachable) == 1)
-    return result
+        result = _without_source(result, model, claims, explain, why_no_source(model))
+    else:
+        try:
+            mapping = map_to_source(model, source)
+        except Misfit as misfit:
+            # ``resolve_source`` refuses a wrong source, so this file was converted from it here.
+            doubt = printable(
+                f"the converter's changes to {source.name} cannot be traced: {misfit}"
+            )
+            result = replace(result, source=source.name)
+            result = _without_source(result, model, claims, explain, doubt)
+        else:
+            result = _with_source(result, model, source, mapping, claims, explain, custom_op)
+        if logged and not complete:
+            result = _from_counts(result, logged, whole=not compiler and len(model.reachable) == 1)
+    return replace(result, caveats=_caveats(result, loaded))
+
+
+def _caveats(result: Delegation, loaded: bool) -> list[str]:
+    caveats = [f"share unknown: {result.doubt}"] if result.ratio is None else []
+    # With no share, a log line has nothing to vouch for. The file still stands in for the NPU.
+    weak = result.evidence == "file" or (result.evidence == "log" and not caveats)
+    return [*caveats, _WEAK_EVIDENCE[result.evidence]] if loaded and weak else caveats
 
 
 def forecast(model: Model, stack: Stack, profile: Profile) -> Delegation:
@@ -151,14 +175,14 @@ def _on_cpu(claims: Claims, op: Operator) -> bool:
 
 
 def _without_source(
-    result: Delegation, model: Model, claims: Claims, explain: _Explain
+    result: Delegation, model: Model, claims: Claims, explain: _Explain, doubt: str
 ) -> Delegation:
     left = _costliest_first(
         _placement(graph, op, "cpu", reason=explain(graph, op))
         for graph, op in _operators(model)
         if _on_cpu(claims, op)
     )
-    result = replace(result, cpu_ops=left, doubt=result.doubt or why_no_source(model))
+    result = replace(result, cpu_ops=left, doubt=result.doubt or doubt)
     if result.partitions is None or (left and result.partitions):
         return result
     # All or nothing: the share is then known though the counts are not.
@@ -170,15 +194,11 @@ def _with_source(
     result: Delegation,
     model: Model,
     source: Model,
+    mapping: Mapping,
     claims: Claims,
     explain: _Explain,
     custom_op: str | None,
 ) -> Delegation:
-    try:
-        mapping = map_to_source(model, source)
-    except Misfit as misfit:
-        raise ModelError(f"{source.name} does not fit {model.name}: {misfit}") from None
-
     def place(graph: Subgraph, op: Operator, keys: tuple[Key, ...] | None) -> Placement:
         if keys is None or any(key not in claims.partition for key in keys):
             return _placement(graph, op, "unknown")

@@ -100,7 +100,15 @@ def _groups(graph: Subgraph, nodes: Nodes) -> list[list[int]]:
 
 def _members(graph: Subgraph, inputs: set[int], outputs: set[int]) -> list[int]:
     members: set[int] = set()
-    pending = [op for tensor in outputs if (op := graph.producer(tensor))]
+    # A tensor that several of Vela's nodes write does not tell which of them is inside.
+    parted = {t for op in graph.operators for t in op.outputs if graph.producer(t) is not op}
+    pending = [op for tensor in outputs - parted if (op := graph.producer(tensor))]
+    # A compiled node is known by its own code, whatever outputs it lists.
+    for tensor in (graph.tensors[t] for t in inputs if 0 <= t < len(graph.tensors)):
+        readers = graph.consumers(tensor.index)
+        if tensor.is_constant and len(readers) == 1 and readers[0].is_custom:
+            pending.append(readers[0])
+    inputs, outputs = inputs | parted, outputs | parted
     while pending:
         op = pending.pop()
         if op.index not in members:

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from functools import lru_cache
+from itertools import pairwise
+
+from pytest_npu.checks.delegation.anchors import RESHAPES
 from pytest_npu.model import Operator, Subgraph, Tensor
 from pytest_npu.stacks import Stack
 
@@ -22,6 +26,9 @@ _ADDED = {
     "SLICE": "the converter added it to drop the padding of a layer that did go to the NPU",
     "QUANTIZE": "the converter added it to change between uint8 and int8",
 }
+_LAYOUT = RESHAPES | {"TRANSPOSE"}
+#: Box decoding may weigh a few bins with a convolution. A layer has more weights than this.
+_DECODING_WEIGHTS = 256
 
 
 def why_added(op: Operator) -> str:
@@ -44,6 +51,47 @@ def why_on_cpu(graph: Subgraph, op: Operator, stack: Stack, *, converted: bool) 
         or stack.why_on_cpu(graph, op, converted=converted)
         or _resizable(inputs + outputs)
     )
+
+
+def what_was_left(graph: Subgraph, op: Operator) -> str | None:
+    """What an operator is for, where a converter left it on the CPU and gave no reason."""
+    if op.name in _LAYOUT:
+        return "it only changes a tensor's layout, and the converter left it out"
+    if op.index in _box_decoding(graph):
+        return "it decodes a detector's boxes and scores, and the converter left it out"
+    return None
+
+
+@lru_cache(maxsize=2)
+def _box_decoding(graph: Subgraph) -> frozenset[int]:
+    """The operators from where a detector joins its grids to the outputs, if no layer follows."""
+    found: set[int] = set()
+    for join in (op for op in graph.operators if _joins_grids(graph, op)):
+        tail, written = [join], set(join.outputs)
+        for op in graph.operators[join.index + 1 :]:
+            if not written.isdisjoint(op.inputs):
+                tail.append(op)
+                written.update(op.outputs)
+        operands = (graph.tensors[n] for op in tail if graph.macs(op) for n in op.inputs[1:2])
+        if all(tensor.size <= _DECODING_WEIGHTS for tensor in operands):
+            found.update(op.index for op in tail)
+    return frozenset(found)
+
+
+def _joins_grids(graph: Subgraph, op: Operator) -> bool:
+    """Whether it joins feature maps of several sizes, each flattened to one row per anchor."""
+
+    def flattened(index: int) -> bool:
+        writer = graph.producer(index)
+        if writer and writer.name == "QUANTIZE":
+            writer = graph.producer(writer.inputs[0])
+        return bool(writer and writer.name == "RESHAPE" and len(graph.tensors[index].shape) > 2)
+
+    if op.name != "CONCATENATION" or not all(map(flattened, op.inputs)):
+        return False
+    sizes = sorted(graph.tensors[index].size for index in op.inputs)
+    # Each grid has about half the width and height of the one before it.
+    return len(sizes) > 1 and all(large >= 1.5 * small for small, large in pairwise(sizes))
 
 
 def _types(

@@ -93,6 +93,7 @@ class Delegation:
         figures = ("npu_ops", "total_ops", "ratio", "mac_ratio", "partitions")
         return {
             **{key: getattr(self, key) for key in (*figures, "evidence", "source", "summary")},
+            "caveats": list(self.caveats),
             "cpu_ops": [op._record("reason", "macs", "output") for op in self.cpu_ops],
             "added": [op._record("reason") for op in self.added],
             "operators": [

@@ -13,6 +13,9 @@ from pytest_npu.model import Model
 from pytest_npu.stacks import all_stacks, compiler_of
 from pytest_npu.text import printable
 
+#: What people add to a converted file's name, besides each converter's own suffix.
+_MARKS = ("converted", "npu", "nxp", r"imx(?:rt)?\d+")
+
 
 def resolve_source(
     model: Model, source: str | os.PathLike[str] | bytes | Model | None = None
@@ -52,13 +55,14 @@ def _beside(model: Model) -> tuple[Model | None, str]:
 
 
 def source_names(name: str) -> list[str]:
-    """``a.tflite`` for ``a_vela.tflite``, and for ``a_neutron_imx95.tflite`` too."""
+    """``a.tflite`` for ``a_vela.tflite``, ``a.imx95.tflite`` or ``a_neutron_imx95.tflite``."""
     path = Path(name)
-    marks = ["converted", *(s.converter.suffix[1:] for s in all_stacks() if s.converter)]
-    pattern = rf"[_.-](?:{'|'.join(map(re.escape, marks))})(?![a-z])"
-    stems = [
-        stem
-        for mark in reversed(list(re.finditer(pattern, path.stem, re.IGNORECASE)))
-        for stem in (path.stem[: mark.start()] + path.stem[mark.end() :], path.stem[: mark.start()])
-    ]
+    suffixes = (re.escape(s.converter.suffix[1:]) for s in all_stacks() if s.converter)
+    pattern = rf"[_.-](?:{'|'.join([*_MARKS, *suffixes])})(?![a-z])"
+    stems = []
+    for mark in reversed(list(re.finditer(pattern, path.stem, re.IGNORECASE))):
+        before, after = path.stem[: mark.start()], path.stem[mark.end() :]
+        # Ultralytics makes a_nxp from a_int8, and a plain a beside them is the float model.
+        stems += [f"{before}_int8{after}"] if mark[0].lower() == "_nxp" else []
+        stems += [before + after, before]
     return [f"{stem}{path.suffix}" for stem in dict.fromkeys(stems) if stem]

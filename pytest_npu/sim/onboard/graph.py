@@ -69,6 +69,13 @@ class Graph:
         inputs = [index for index in abi.read_ints(node.inputs) if index >= 0]
         return Op(number, name, is_custom, code, inputs, abi.read_ints(node.outputs))
 
+    def relist(self, op: Op, more_inputs: list[int], outputs: list[int]) -> Op:
+        """Change what an operator lists, before it is replaced."""
+        node, _ = self.node(op.number)
+        node.inputs = abi.replace_ints(node.inputs, abi.read_ints(node.inputs) + more_inputs)
+        node.outputs = abi.replace_ints(node.outputs, outputs)
+        return self._op(op.number)
+
     def prepare(self, node: abi.Node, prepare: Any) -> None:
         """Call a builtin kernel's own ``prepare``.
 

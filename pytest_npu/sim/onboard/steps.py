@@ -101,6 +101,20 @@ def scratch_of(graph: Graph, op: Op) -> list[int]:
     return [index for index in areas if graph.tensor(index).allocation_type == abi.ARENA]
 
 
+class Idle:
+    """A compiled node that finishes no tensor. The node that needs its work does that work."""
+
+    def __init__(self, graph: Graph, op: Op) -> None:
+        self.op = op
+        self._graph = graph
+
+    def prepare(self, late: bool) -> list[int]:
+        return scratch_of(self._graph, self.op)
+
+    def run(self, broken: frozenset[str]) -> None:
+        pass
+
+
 class Compiled:
     """Runs a converter's node, through an interpreter of the operators that it stands for."""
 
@@ -123,7 +137,8 @@ class Compiled:
 
     def prepare(self, late: bool) -> list[int]:
         for index, _ in self._inputs:
-            if self._shape(index) != self._shapes[index]:
+            # Vela may hand the operator before this one a reshaped tensor, which shows here.
+            if math.prod(self._shape(index)) != math.prod(self._shapes[index]):
                 raise Failure(
                     f"{self.op.name} was compiled for an input of shape {self._shapes[index]}, "
                     f"not {self._shape(index)}."

@@ -9,12 +9,12 @@ from typing import ClassVar
 
 from . import abi
 from .delegate import Partition
-from .formats import MICROCODE_HEADER, MICROCODE_MARK, STAND_IN_MARK, program_name
+from .formats import MICROCODE_HEADER, MICROCODE_MARK, STAND_IN_MARK, program_name, unpack_program
 from .graph import Graph, Op
 from .kernel import PROGRAMS
 from .npu import Npu, Symptom, Unrunnable
 from .remoteproc import Remoteproc
-from .steps import Step
+from .steps import Idle, Step
 
 _NEUTRON = "neutron 4ab00004.imx95-neutron"
 _JOB_FAILED = (
@@ -130,12 +130,16 @@ class EthosU(Npu):
             macs = f"npu.macs_per_cc=8, optimizer.macs_per_cc={configuration & 15}"
             console = (f"E: NPU config mismatch. {macs}",)
             return Unrunnable(self, graph, op, Symptom(_ETHOS_FAILED, console=console))
-        name = program_name(stream, weights, graph.tensor(op.outputs[0]).label)
+        listed = [graph.tensor(n).label for n in op.inputs[4:] + op.outputs]
+        name = program_name(stream, weights, op.number, listed)
         if not self.kernel.exists(f"{PROGRAMS}/{name}"):
             reason = "A simulated Ethos-U runs Vela's output only through the model that it was "
             return Unrunnable(self, graph, op, Symptom(f"{reason}made from: pass that as source=."))
         with open(f"{self.kernel.root}{PROGRAMS}/{name}", "rb") as file:
-            return self.interpret(graph, op, op.inputs[4:], file.read())
+            inputs, outputs, model = unpack_program(file.read())
+        # The runtime orders nodes and keeps tensors alive by what each node lists.
+        op = graph.relist(op, [n for n in inputs if n not in op.inputs], outputs)
+        return self.interpret(graph, op, inputs, model) if model else Idle(graph, op)
 
     def before_job(self, partition: Partition) -> None:
         # A Cortex-M33 that was stopped, or runs something else, never answers.
