@@ -30,6 +30,8 @@ _NOISE = (1.0, 1.0, 0.75, 0.5, 0.5, 0.25, 0.25, 0.1)
 _TRAINED_GAINS = (1, 1 / 4, 1 / 16, 1 / 64)
 #: The quick subset has each operator's plainest case, and these many where there are weights.
 _QUICK_WITH_WEIGHTS = 4
+#: Steps by which a chosen value leads the next, so that rounding both cannot swap them.
+_LEAD = 3
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Case:
             return np.asarray(np.round(zero + gain * steps), ends.dtype)
 
         return [
-            [draw(tensor, noise, gain) for tensor in inputs]
+            [_without_ties(graph, draw(tensor, noise, gain), random) for tensor in inputs]
             for gain in self.gains
             for noise in _NOISE
         ]
@@ -95,6 +97,28 @@ def _sample(
     levels = (random.uniform(size=shape[-1:]) + random.uniform()) % 1
     mixed = noise * random.uniform(size=shape) + (1 - noise) * levels
     return np.asarray(span[0] + mixed * (span[1] - span[0]))
+
+
+def _without_ties(
+    graph: Subgraph, values: NDArray[Any], random: np.random.RandomState
+) -> NDArray[Any]:
+    """Give an operator that chooses among values clear winners, at random places.
+
+    Thousands of 8-bit values hold their maximum many times over, and any of those is right.
+    """
+    op = graph.operators[0]
+    if op.name not in ("ARG_MAX", "ARG_MIN", "TOPK_V2") or not values.ndim:
+        return values
+    operand = int(graph.tensors[op.inputs[1]].array().flat[0])
+    axis, winners = (-1, operand) if op.name == "TOPK_V2" else (operand, 1)
+    ends, sign = np.iinfo(values.dtype), -1 if op.name == "ARG_MIN" else 1
+    rows = sign * np.moveaxis(values, axis, -1).astype(np.int64)
+    lead = min(_LEAD, (ends.max - ends.min) // max(winners, 1))
+    rows = np.minimum(rows, max(sign * ends.max, sign * ends.min) - lead * winners)
+    places = np.argsort(random.uniform(size=rows.shape))[..., :winners]
+    ranks = np.arange(1, places.shape[-1] + 1)
+    np.put_along_axis(rows, places, rows.max(-1, keepdims=True) + lead * ranks, -1)
+    return np.ascontiguousarray(np.moveaxis(sign * rows, -1, axis), values.dtype)
 
 
 @cache
