@@ -6,6 +6,7 @@ import contextlib
 import hashlib
 import importlib.util
 import json
+import logging
 import os
 import re
 import shlex
@@ -14,8 +15,9 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -37,6 +39,8 @@ CACHE_BYTES = 2048 * MIB
 _CACHE_VERSION = 1
 _LOG_BYTES = 4 * MIB
 _MODULE = "python:"
+
+_log = logging.getLogger(__name__)
 
 Program = str | os.PathLike[str] | None
 
@@ -82,25 +86,38 @@ def convert(
     named = (Path(flag.rpartition("=")[2]) for flag in profile.converter.args)
     settings = [_digest(path) for path in named if os.path.isfile(path)]
     key = json.dumps([_CACHE_VERSION, model.sha256, banner, digest, flags, settings])
-    folder = cache_dir("converted") / hashlib.sha256(key.encode()).hexdigest()[:20]
     stem = re.sub(r"[^\w.-]+", "_", Path(model.name).stem).strip("_.-")[:60] or "model"
-    path = folder / f"{stem}{converter.suffix}.tflite"
+    name = f"{stem}{converter.suffix}.tflite"
+    run = cache(partial(_run, tool, converter, model, profile, remedy))
+    try:
+        converted, log = _through_cache(key, name, run)
+    except OSError as error:
+        # The cache only saves time, so a conversion that it cannot keep is still used.
+        _log.warning("%s is not cached: %s. PYTEST_NPU_CACHE moves the cache.", name, error)
+        data, log = run()
+        converted = Model.load(data, name)
+    version = re.search(r"\d+\.\d+[\w.+-]*", banner)
+    return Conversion(converted, tool.name, version.group() if version else None, log)
+
+
+def _through_cache(key: str, name: str, run: Callable[[], tuple[bytes, str]]) -> tuple[Model, str]:
+    folder = cache_dir("converted") / hashlib.sha256(key.encode()).hexdigest()[:20]
+    path = folder / name
     with _lock(folder):
         found = _cached(folder)
-        data, log = found or _run(tool, converter, model, profile, remedy)
+        data, log = found or run()
         if not found:
             shutil.rmtree(folder, ignore_errors=True)
         if not path.exists() or path.read_bytes() != data:
             write_atomically(path, data)
         if not found:
-            entry = {"file": path.name, "sha256": _digest(path), "log": log}
+            entry = {"file": name, "sha256": _digest(path), "log": log}
             write_atomically(folder / "entry.json", json.dumps(entry).encode())
         os.utime(folder)
         converted = Model.load(path)
     if not found:
         _prune(keep=folder)
-    version = re.search(r"\d+\.\d+[\w.+-]*", banner)
-    return Conversion(converted, tool.name, version.group() if version else None, log)
+    return converted, log
 
 
 def _failure(model: Model, cause: str, remedy: str, log: str = "") -> ConverterError:
@@ -178,10 +195,20 @@ def _call(command: list[str], timeout: float) -> tuple[str, str]:
         return problem, decode(log.read())
 
 
+@contextlib.contextmanager
+def _scratch(model: Model) -> Iterator[str]:
+    try:
+        with tempfile.TemporaryDirectory(prefix="pytest-npu-") as folder:
+            yield folder
+    except OSError as error:
+        cause = f"the host's temporary folder cannot be written: {error.strerror}"
+        raise _failure(model, cause, "make room there, or set TMPDIR to another folder") from None
+
+
 def _run(
     tool: _Tool, converter: Converter, model: Model, profile: Profile, remedy: str
 ) -> tuple[bytes, str]:
-    with tempfile.TemporaryDirectory(prefix="pytest-npu-") as scratch:
+    with _scratch(model) as scratch:
         source = Path(scratch, "model.tflite")
         output = Path(scratch, f"model{converter.suffix}.tflite")
         source.write_bytes(model.data)
