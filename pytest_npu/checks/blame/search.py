@@ -17,7 +17,7 @@ from pytest_npu.checks.parity.operators import Fault, audit_operators
 from pytest_npu.checks.parity.port import Port
 from pytest_npu.checks.parity.probes import Unavailable, constants_differ
 from pytest_npu.checks.parity.reference import NoReference
-from pytest_npu.checks.parity.result import Parity
+from pytest_npu.checks.parity.result import Parity, caveat_rows, combine
 from pytest_npu.checks.parity.values import Sample
 from pytest_npu.checks.parity.verdict import Verdict
 from pytest_npu.checks.parity_options import check_options
@@ -65,18 +65,26 @@ class _Loads:
 def blame(subject: Subject, inputs: Any = None, **options: Any) -> Blame | None:
     """``None`` only if parity holds. If that cannot be told either way, ``CheckFailed``."""
     __tracebackhide__ = True
+    return compare_and_blame(subject, inputs, **options)[1]
+
+
+def compare_and_blame(
+    subject: Subject, inputs: Any = None, **options: Any
+) -> tuple[Parity, Blame | None]:
+    """``blame``, with the result of its parity check, which may have caveats though it passed."""
+    __tracebackhide__ = True
     loads = _Loads(subject)
     outcomes = investigate(loads.subject, inputs, check_options(**options))
     verdicts = [outcome for outcome in outcomes if isinstance(outcome, Verdict)]
     failed = next((verdict for verdict in verdicts if verdict.breaches), None)
-    doubts = [] if failed else [r for r in map(result_of, outcomes) if not r.passed]
-    # Inputs that leave the outputs flat may still show a wrong operator.
-    failed = failed or next((v for v in verdicts if doubts and v.audit and v.audit.faults), None)
-    if failed:
-        return _conclude(failed, _search(failed), loads)
-    if doubts:
-        doubts[0].require()
-    return None
+    if failed is None:
+        parity = combine([result_of(outcome) for outcome in outcomes])
+        # Inputs that leave the outputs flat may still show a wrong operator.
+        failed = next((v for v in verdicts if not parity and v.audit and v.audit.faults), None)
+        if failed is None:
+            return parity.require(), None
+    culprit = _conclude(failed, _search(failed), loads)
+    return culprit.parity, culprit
 
 
 def blame_for(failure: Parity) -> Blame:
@@ -211,15 +219,17 @@ def _conclude(verdict: Verdict, found: _Found, loads: _Loads) -> Blame:
         remedy = "check that the file was made from this source, and with the board's converter"
     elif found.part and constants_differ(found.part.source, found.part.plain):
         remedy = "the file's constants for it are not the source's: check which model was shipped"
+    parity = explain(verdict)
     rows = [
         *trial.subject.rows,
         ("tensor", name + (f", in subgraph {graph.index}" if graph.index else "")),
         ("range", ", ".join(op.name for op in ops) if 1 < len(ops) <= 8 else ""),
         ("note", found.note),
         ("note", "" if on_npu or not trial.subject.source else "this runs on the board's CPU"),
+        *caveat_rows(parity.caveats),
         ("files", f"{path.parent}: run.py there needs only numpy and the runtime"),
         ("remedy", remedy),
     ]
     place = graph.index, ops[0].index, ops[0].name, ops[-1].index
     message = describe(f"{found.headline}.", rows)
-    return Blame(*place, found.kind, name, path, loads.count, message, explain(verdict))
+    return Blame(*place, found.kind, name, path, loads.count, message, parity)

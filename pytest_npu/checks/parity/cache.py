@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import zipfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from pytest_npu.checks.parity.values import Values
 from pytest_npu.files import MIB, cache_dir, write_atomically
 
 #: Part of every key. Raise it when the layout changes, or the way that twins are made.
-VERSION = 3
+VERSION = 4
 MAX_BYTES = 1024 * MIB
 MAX_ENTRIES = 2000
 
@@ -26,14 +26,23 @@ def _path(key: str) -> Path:
     return cache_dir("references") / f"v{VERSION}-{key[:40]}.npz"
 
 
+def _checksum(data: bytes) -> bytes:
+    """It follows the archive, whose own checksums leave out the headers."""
+    return zlib.crc32(data).to_bytes(4)
+
+
 def recall(key: str) -> Runs | None:
-    """An entry, unless it is absent or fails the archive's checksums."""
+    """An entry, unless it is absent or damaged."""
     try:
-        with open(_path(key), "rb") as file, np.load(file) as archive:
-            stacks = {int(name): archive[name] for name in archive}
-        runs, samples = next(iter(stacks.values())).shape[:2]
-    except (OSError, ValueError, EOFError, StopIteration, TypeError, zipfile.BadZipFile):
+        data = _path(key).read_bytes()
+    except OSError:
         return None
+    data, checksum = data[:-4], data[-4:]
+    if not data or checksum != _checksum(data):
+        return None
+    with np.load(io.BytesIO(data)) as archive:
+        stacks = {int(name): archive[name] for name in archive}
+    runs, samples = next(iter(stacks.values())).shape[:2]
     with contextlib.suppress(OSError):
         os.utime(_path(key))
     return [
@@ -49,10 +58,11 @@ def remember(key: str, runs: Runs) -> None:
             str(index): np.array([[values[index] for values in run] for run in runs])
             for index in runs[0][0]
         }
-        if sum(stack.nbytes for stack in stacks.values()) <= MAX_BYTES // 8:
+        plain = stacks and not any(stack.dtype.hasobject for stack in stacks.values())
+        if plain and sum(stack.nbytes for stack in stacks.values()) <= MAX_BYTES // 8:
             data = io.BytesIO()
             np.savez(data, **stacks)  # type: ignore[arg-type]
-            write_atomically(_path(key), data.getvalue())
+            write_atomically(_path(key), data.getvalue() + _checksum(data.getvalue()))
             _prune(_path(key).parent)
 
 

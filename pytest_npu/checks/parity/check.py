@@ -8,19 +8,19 @@ from dataclasses import replace
 from typing import Any
 
 from pytest_npu.checks.parity.data import annotated, given_samples
-from pytest_npu.checks.parity.explain import explain, undecided
+from pytest_npu.checks.parity.explain import constant_would_pass, explain, undecided
 from pytest_npu.checks.parity.generate import STYLES, default_count, generate, quantizer_range
 from pytest_npu.checks.parity.port import Port
 from pytest_npu.checks.parity.reference import NoReference, reference_name
-from pytest_npu.checks.parity.result import Parity, combine
+from pytest_npu.checks.parity.result import Parity, combine, listed
 from pytest_npu.checks.parity.tolerances import by_default, options_by_port
 from pytest_npu.checks.parity.trial import Trial
-from pytest_npu.checks.parity.values import Sample, describe_tensor, is_numeric
+from pytest_npu.checks.parity.values import Sample, check_size, describe_tensor, is_numeric
 from pytest_npu.checks.parity.verdict import Verdict
 from pytest_npu.checks.parity_options import REFERENCES, ParityOptions, check_options
 from pytest_npu.checks.subject import Subject
 from pytest_npu.errors import UsageError
-from pytest_npu.text import suggest
+from pytest_npu.text import count, suggest
 
 #: A verdict, or the result when it did not come to one.
 Outcome = Verdict | Parity
@@ -46,14 +46,29 @@ def investigate(subject: Subject, inputs: Any, options: ParityOptions) -> list[O
     if (refusal := lacks_reference(subject, options)) is not None:
         return [refusal]
     port2options = options_by_port(entry_points(subject, options, every=inputs is None), options)
+    unread: list[str] = []
     with inputs_restored(subject):
         if inputs is None:
             outcomes = [on_generated(subject, port, own) for port, own in port2options.items()]
         else:
             (port,) = port2options
-            samples = given_samples(port, port.shapes(subject.interpreter), inputs, options)
+            samples = given_samples(port, port.shapes(subject.interpreter), inputs, options, unread)
             outcomes = [judge(subject, port, options, annotated(samples, port, options), "given")]
+        if isinstance(outcomes[0], Verdict):
+            outcomes[0].caveats += _left_out(list(port2options), options, unread)
         return [*outcomes, *filter(None, map(frozen, outcomes))]
+
+
+def _left_out(ports: list[Port], options: ParityOptions, unread: list[str]) -> Iterator[str]:
+    """Caveats for the signatures and the files that a user may think were compared."""
+    model, compared = ports[0].model, {port.target.index for port in ports}
+    others = [
+        key for key, s in model.signatures.items() if s.outputs and s.subgraph not in compared
+    ]
+    if others and options.signature is None:
+        yield f"not every signature was compared: name {listed(others)} with signature="
+    if unread:
+        yield f"{count(len(unread), 'file')} among the inputs could not be read: {listed(unread)}"
 
 
 def lacks_reference(subject: Subject, options: ParityOptions) -> Parity | None:
@@ -121,6 +136,8 @@ def on_generated(subject: Subject, port: Port, options: ParityOptions) -> Outcom
         ours.shape if shape == theirs.shape else shape
         for (ours, theirs), shape in zip(port.inputs, port.shapes(subject.interpreter), strict=True)
     ]
+    for (ours, _), shape in zip(port.inputs, shapes, strict=True):
+        check_size(ours, shape)
     known = all(quantizer_range(port.graph, ours) for ours, _ in port.inputs)
     outcomes: list[Outcome] = []
     for style in range(len(STYLES)):
@@ -140,6 +157,7 @@ def frozen(outcome: Outcome) -> Verdict | None:
     """A failure, if outputs that passed a user's limit while hardly changing cannot change.
 
     That takes the default check, of which only tensors that are wrong and repeat themselves count.
+    Where that cannot tell either, the outcome gets a caveat.
     """
     __tracebackhide__ = True
     if not isinstance(outcome, Verdict) or outcome.breaches or not outcome.trial.port.inputs:
@@ -153,9 +171,12 @@ def frozen(outcome: Outcome) -> Verdict | None:
     if trial.subject.source and not outcome.against_source:
         # A float model may move where the quantized one rightly does not.
         plain = replace(plain, reference="host")
-    if lacks_reference(trial.subject, plain) is not None:
-        return None
-    second = on_generated(trial.subject, trial.port, plain)
+    second: Outcome | None = lacks_reference(trial.subject, plain)
+    if second is None:
+        second = on_generated(trial.subject, trial.port, plain)
+    blind = second.blind if isinstance(second, Verdict) else [trial.gauges[n] for n in still]
+    if blind:
+        outcome.caveats.append(constant_would_pass(blind))
     if not isinstance(second, Verdict):
         return None
     gauges = second.trial.gauges

@@ -19,6 +19,7 @@ from pytest_npu.checks.parity.values import (
     Array,
     Sample,
     adapt,
+    check_size,
     describe_tensor,
     is_float,
     is_quantized,
@@ -64,6 +65,8 @@ class Slot:
 
     def take(self, value: Any) -> Array:
         """One sample's array, as the source's tensor stores it."""
+        if self.is_input:
+            check_size(self.shipped, tuple(getattr(value, "shape", self.shape)))
         array = self._picture(value) if hasattr(value, "getbands") else sources.as_array(value)
         if (shape := self._completed(array.shape)) is not None:
             array = array.reshape(shape)
@@ -93,7 +96,8 @@ class Slot:
             wanted = describe_tensor(tensor, shape)
             raise UsageError(f"input {tensor.name!r} is {wanted}, not a picture: give preprocess")
         height, width, colours = (*shape[2:], shape[1]) if planar else shape[1:]
-        image = image.convert("RGB" if colours == 3 else "L").resize((width, height), _BILINEAR)
+        image = sources.eight_bit(image).convert("RGB" if colours == 3 else "L")
+        image = image.resize((width, height), _BILINEAR)
         pixels = np.asarray(image).reshape(1, height, width, colours)
         pixels = pixels.transpose(0, 3, 1, 2) if planar else pixels
         if tensor.type_name == "UINT8":
@@ -125,7 +129,10 @@ class Reader:
         slots: Sequence[Slot],
         namings: Sequence[Sequence[str]],
         preprocess: Callable[[Any], Any] | None = None,
+        unread: list[str] | None = None,
     ) -> None:
+        """``unread`` gets the names of what may be samples in a folder, but cannot be read."""
+        self._unread = [] if unread is None else unread
         self._slots, self._namings, self._preprocess = slots, namings, preprocess
         self._what = "inputs" if all(slot.is_input for slot in slots) else "expected"
 
@@ -150,7 +157,9 @@ class Reader:
         return known or not self._preprocess
 
     def _files(self, path: Path) -> Iterator[tuple[str, Row]]:
-        for file in sources.files_in(path) if path.is_dir() else [path]:
+        files, unread = sources.files_in(path) if path.is_dir() else ([path], [])
+        self._unread += unread
+        for file in files:
             name = file.relative_to(path).as_posix() if file != path else file.name
             if file.suffix.lower() in sources.IMAGES:
                 image = sources.open_image(file)
@@ -208,14 +217,18 @@ def _is_row(item: Any) -> bool:
 
 
 def given_samples(
-    port: Port, shapes: Sequence[tuple[int, ...]], inputs: Any, options: ParityOptions
+    port: Port,
+    shapes: Sequence[tuple[int, ...]],
+    inputs: Any,
+    options: ParityOptions,
+    unread: list[str],
 ) -> Iterator[Sample]:
     slots = [
         Slot(source, shipped, shape, port.graph, True)
         for (source, shipped), shape in zip(port.inputs, shapes, strict=True)
     ]
     namings = [*port.names("inputs"), ["x"], ["inputs"], ["images"]]
-    rows = islice(Reader(slots, namings, options.preprocess).rows(inputs), options.samples)
+    rows = islice(Reader(slots, namings, options.preprocess, unread).rows(inputs), options.samples)
     for number, (name, row) in enumerate(rows):
         yield Sample(row, port.graph.index, fresh=number == 0, name=name)
 

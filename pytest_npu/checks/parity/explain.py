@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from pytest_npu.checks.parity.evidence import save_replay, worst_values
-from pytest_npu.checks.parity.gauge import LIMITS_VERSION
+from pytest_npu.checks.parity.gauge import LIMITS_VERSION, Gauge
 from pytest_npu.checks.parity.port import signature_of
-from pytest_npu.checks.parity.result import Parity, Status, TensorParity
+from pytest_npu.checks.parity.result import Parity, Status, TensorParity, caveat_rows, listed
 from pytest_npu.checks.parity.values import fingerprint, is_quantized
 from pytest_npu.checks.parity.verdict import Verdict
 from pytest_npu.findings import Finding, describe
@@ -38,7 +39,7 @@ def explain(verdict: Verdict, *, supplemented: bool = False) -> Parity:
     """``supplemented`` says that another trial makes up for samples too alike to prove much."""
     trial, options = verdict.trial, verdict.trial.options
     rows = [*trial.subject.rows, ("against", f"{trial.reference}, on {_inputs(verdict)}")]
-    notes, gauges = list(verdict.notes), trial.gauges.values()
+    notes, caveats, gauges = list(verdict.notes), list(verdict.caveats), trial.gauges.values()
     status: Status = "passed"
     headline, findings, replay = "The NPU's results match the reference.", [], None
     if verdict.breaches:
@@ -54,26 +55,29 @@ def explain(verdict: Verdict, *, supplemented: bool = False) -> Parity:
         status, headline = "inconclusive", "Parity is inconclusive."
         findings = [Finding("parity-inconclusive", "error", *doubt)]
     elif verdict.blind and not supplemented:
-        notes.append(f"a constant would have passed for {_blind(verdict)}")
+        caveats.append(constant_would_pass(verdict.blind))
     elif gauges and not (verdict.calibrated or any(g.sensitive for g in gauges)):
         notes.append(f"the outputs hardly change over {_inputs(verdict)}")
     findings += [Finding("parity-inconclusive", "note", note) for note in notes]
-    ratios = [excess.ratio for excess in verdict.excesses.values() if excess.ratio <= 1]
+    if status == "passed" and caveats:
+        headline = "The NPU's results match the reference, with caveats."
+    ratios = [e.ratio for e in verdict.excesses.values() if e.ratio <= 1 or verdict.built_up]
     ratios += [breach.excess.ratio for breach in (*verdict.breaches, *verdict.unproven)]
     limits = LIMITS_VERSION, list(trial.tolerances.values())
     result = Parity(
         status=status,
         summary="",
-        message=describe(headline, rows, findings),
+        message=describe(headline, [*rows, *caveat_rows(caveats)], findings),
         reference=trial.reference,
         samples=trial.count,
         findings=tuple(findings),
         tensors=tuple(_tensor(verdict, index) for index in trial.gauges),
-        limit_used=float(max(ratios, default=verdict.built_up)),
+        limit_used=float(max(ratios, default=0)),
         inputs_id=fingerprint((), trial.inputs_id, trial.reference, limits, options.inner)[:16],
         task={"name": trial.task.name, **trial.task.figures()} if trial.task else None,
         deep=options.deep,
         replay=replay,
+        caveats=caveats,
         _verdict=verdict if verdict.breaches else None,
     )
     return replace(result, summary=_summary(result))
@@ -117,7 +121,7 @@ def _doubt(verdict: Verdict, supplemented: bool) -> tuple[str, str] | None:
             cause += "so a constant output would have passed"
         remedy = _REAL_INPUTS if verdict.origin == "generated" else _INPUTS
         if len(verdict.calibrated) < len(trial.tolerances):
-            cause += f", for {_blind(verdict)}"
+            cause += f", for {_labels(verdict.blind)}"
             remedy += "; or give that a limit too, or ignore it, in per_output"
         return cause, remedy
     for gauge in (trial.gauges[index] for index in verdict.calibrated):
@@ -128,8 +132,12 @@ def _doubt(verdict: Verdict, supplemented: bool) -> tuple[str, str] | None:
     return None
 
 
-def _blind(verdict: Verdict) -> str:
-    return ", ".join(gauge.watch.label for gauge in verdict.blind[:4])
+def constant_would_pass(outputs: Sequence[Gauge]) -> str:
+    return f"a constant would have passed for {_labels(outputs)}"
+
+
+def _labels(outputs: Sequence[Gauge]) -> str:
+    return f"output{'s' * (len(outputs) > 1)} {listed([g.watch.tensor.name for g in outputs])}"
 
 
 def _zeros_from(op: Operator) -> tuple[str, str]:

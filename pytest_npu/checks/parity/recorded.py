@@ -23,7 +23,7 @@ from pytest_npu.checks.parity.port import Port
 from pytest_npu.checks.parity.reference import reference_name
 from pytest_npu.checks.parity.result import Parity, combine
 from pytest_npu.checks.parity.tolerances import by_default, options_by_port
-from pytest_npu.checks.parity.values import Array, Sample, adapt
+from pytest_npu.checks.parity.values import Array, Sample, adapt, check_size
 from pytest_npu.checks.parity.verdict import Verdict
 from pytest_npu.checks.parity_options import ParityOptions, check_options
 from pytest_npu.checks.subject import Subject
@@ -95,6 +95,8 @@ class InferenceAudit:
                 else (port.target.inputs, port.target.outputs)
             )
             given = dict(zip(indices[0], arrays[:inputs], strict=True))
+            for _, theirs in port.inputs:
+                check_size(theirs, given[theirs.index].shape)
             yield Sample(
                 tuple(adapt(given[theirs.index], theirs, ours) for ours, theirs in port.inputs),
                 port.graph.index,

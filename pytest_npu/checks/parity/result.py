@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 from pytest_npu.errors import CheckFailed
-from pytest_npu.findings import Finding
+from pytest_npu.findings import Finding, describe
 
 if TYPE_CHECKING:
     from pytest_npu.checks.parity.verdict import Verdict
@@ -18,6 +18,20 @@ Status = Literal["passed", "failed", "inconclusive"]
 _WORST_FIRST = ("failed", "inconclusive", "passed")
 #: Stands for an error that no limit allows, in a format that has no infinity.
 _OFF_THE_SCALE = 1e6
+_NAMED = 8
+
+
+class _NotPassed(str):
+    """A status that is false, so that ``assert result.status`` cannot pass by accident."""
+
+    __slots__ = ()
+
+    def __bool__(self) -> bool:
+        return False
+
+
+# xdist picks a value's serialiser by the name of its type, as for ``record_property(..., status)``.
+_NotPassed.__name__ = "str"
 
 
 @dataclass(frozen=True)
@@ -40,6 +54,9 @@ class TensorParity:
 
 @dataclass(frozen=True)
 class Parity:
+    """How the NPU's results compare with the reference's. It is true only if they match."""
+
+    #: A string that is true only if it is ``passed``.
     status: Status
     #: A few words, for a table.
     summary: str
@@ -48,7 +65,7 @@ class Parity:
     samples: int = 0
     findings: tuple[Finding, ...] = field(default=(), repr=False)
     tensors: tuple[TensorParity, ...] = field(default=(), repr=False)
-    #: The worst error as a share of its limit. Above 1 fails.
+    #: The worst error as a share of its limit. Above 1 fails, unless a caveat excuses it.
     limit_used: float | None = None
     #: The figures of two runs can be compared when this is the same.
     inputs_id: str = field(default="", repr=False)
@@ -60,6 +77,10 @@ class Parity:
     caveats: list[str] = field(default_factory=list, hash=False)
     #: What a search for the operator starts from, kept only by a failure.
     _verdict: Verdict | None = field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        if not self.passed:
+            object.__setattr__(self, "status", _NotPassed(self.status))
 
     @property
     def passed(self) -> bool:
@@ -116,15 +137,29 @@ def _plain(value: Any, key: str = "") -> Any:
     if isinstance(value, float):
         value = min(value, _OFF_THE_SCALE) if key == "limit_used" else value
         return float(f"{value:.7g}") if math.isfinite(value) else None
-    return str(value) if isinstance(value, Path) else value
+    return str(value) if isinstance(value, Path | str) else value
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few names, quoted, and how many more there are."""
+    more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+    return ", ".join(map(repr, names[:_NAMED])) + more
+
+
+def caveat_rows(caveats: Iterable[str]) -> list[tuple[str, str]]:
+    return [("caveat", caveat) for caveat in caveats]
 
 
 def combine(results: Sequence[Parity]) -> Parity:
     """One result for several entry points: the worst, with the figures of all."""
     worst = min(results, key=lambda r: (_WORST_FIRST.index(r.status), -(r.limit_used or 0)))
     others = (f for result in results for f in result.findings if f.severity != "error")
+    caveats = list(dict.fromkeys(c for result in (worst, *results) for c in result.caveats))
+    more = describe("", caveat_rows(c for c in caveats if c not in worst.caveats))
     return replace(
         worst,
+        message=f"{worst.message}\n{more}".rstrip(),
+        caveats=caveats,
         samples=sum(result.samples for result in results),
         findings=tuple(dict.fromkeys([*worst.findings, *others])),
         tensors=tuple(tensor for result in results for tensor in result.tensors),

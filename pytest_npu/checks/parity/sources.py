@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -12,6 +13,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
+from pytest_npu.checks.parity.result import listed
 from pytest_npu.checks.parity.values import Array
 from pytest_npu.errors import UsageError
 from pytest_npu.files import LFS_MARK, LFS_POINTER, MIB, read_text
@@ -19,7 +21,14 @@ from pytest_npu.files import LFS_MARK, LFS_POINTER, MIB, read_text
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-IMAGES = (".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+#: What looks like a picture. Pillow reads some of these only with a plugin, or not at all.
+IMAGES = tuple(
+    """.apng .arw .avif .bmp .cr2 .cr3 .dcm .dib .dng .exr .gif .hdr .heic .heif .hif .j2k .jfif
+    .jp2 .jpe .jpeg .jpg .jxl .nef .pam .pbm .pcx .pfm .pgm .png .pnm .ppm .psd .qoi .raw .svg
+    .tga .tif .tiff .webp .yuv""".split()  # noqa: SIM905
+)
+#: By Pillow's mode, the values that may stand for white. The least that holds every pixel does.
+_WHITES = {"I;16": (65535,), "I": (255, 65535), "F": (1, 255, 65535)}
 ARRAYS = (".npy", ".npz")
 MAX_SAMPLE_BYTES = 1024 * MIB
 _HEADERS = {1: np.lib.format.read_array_header_1_0, 2: np.lib.format.read_array_header_2_0}
@@ -126,24 +135,62 @@ def pick(arrays: Mapping[str, Any], namings: Sequence[Sequence[str]], what: str)
     raise UsageError(f"{what}: expected arrays named {list(namings[0])}, given {list(arrays)}")
 
 
-def files_in(folder: Path) -> list[Path]:
-    """The pictures and arrays under a folder, in the order of their paths."""
-    found = sorted(
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in IMAGES + ARRAYS and path.is_file()
-        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    )
+def files_in(folder: Path) -> tuple[list[Path], list[str]]:
+    """The pictures and arrays under a folder in the order of their paths, and the unreadable."""
+    found, unread = [], []
+    for path in sorted(_walk(folder, frozenset())):
+        suffix = path.suffix.lower()
+        if not os.path.isfile(path) or (suffix in IMAGES and not _decodable(suffix)):
+            unread.append(path.relative_to(folder).as_posix())
+        elif suffix in IMAGES + ARRAYS:
+            found.append(path)
     if not found:
-        raise UsageError(f"folder {folder} holds no {', '.join(IMAGES + ARRAYS)} file")
-    return found
+        but = f" that can be read, only {listed(unread)}" if unread else ""
+        raise UsageError(f"folder {folder} holds no picture, .npy or .npz file{but}")
+    return found, unread
+
+
+def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """Files, broken links and folders that cannot be listed. Links are followed, but not loops."""
+    if (real := folder.resolve()) in above:
+        return
+    try:
+        paths = [path for path in folder.iterdir() if not path.name.startswith(".")]
+    except OSError:
+        yield folder
+        return
+    for path in paths:
+        yield from _walk(path, above | {real}) if os.path.isdir(path) else [path]
+
+
+def _decodable(suffix: str) -> bool:
+    from PIL import Image
+
+    return suffix in Image.registered_extensions()
 
 
 def open_image(path: Path) -> Image:
     from PIL import Image, ImageOps
 
     with _reading(path), Image.open(path) as image:
-        return ImageOps.exif_transpose(image).convert("RGB")
+        return eight_bit(ImageOps.exif_transpose(image), str(path)).convert("RGB")
+
+
+def eight_bit(image: Image, name: str = "a picture") -> Image:
+    """Scale deeper pixels to 8 bits. Pillow's own conversion clips them, to white or to black."""
+    from PIL import Image
+
+    if (whites := _WHITES.get(image.mode[:4])) is None:
+        return image
+    pixels = np.asarray(image, np.float32)
+    low, high = pixels.min(), pixels.max()
+    if not 0 <= low <= high <= whites[-1]:
+        raise UsageError(
+            f"{name} has pixels from {low:g} to {high:g}, so black and white are not known: "
+            "save it with 8 or 16 bits, or give it as an array"
+        )
+    white = next(white for white in whites if high <= white)
+    return Image.fromarray(np.rint(pixels * (255 / white)).astype(np.uint8))
 
 
 def read_labels(path: Path) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from pytest_npu.checks.parity.port import Port
-from pytest_npu.checks.parity.values import is_float, is_numeric, is_quantized
+from pytest_npu.checks.parity.values import describe_tensor, is_float, is_numeric, is_quantized
 from pytest_npu.checks.parity.watch import Survey
 from pytest_npu.checks.parity_options import ParityOptions, Tolerance
 from pytest_npu.errors import UsageError
@@ -48,15 +48,20 @@ def by_default(port: Port, options: ParityOptions, outputs: Container[int]) -> P
 def output_tolerances(
     port: Port, options: ParityOptions, survey: Survey
 ) -> tuple[dict[int, Tolerance], list[str]]:
-    """The limits of each output to be judged, by its index in the source; and notes on them."""
+    """The limits of each output to be judged, by its index in the source; and caveats."""
     __tracebackhide__ = True
     key2output = _key2output(port)
     wanted = dict.fromkeys(port.graph.outputs, options.tolerance)
     wanted |= {key2output[key]: limits for key, limits in options.per_output.items()}
-    found, notes = {}, []
+    found, caveats = {}, []
     for index, limits in wanted.items():
         tensor = port.graph.tensors[index]
-        if limits.ignore or not is_numeric(tensor):
+        if limits.ignore:
+            continue
+        if not is_numeric(tensor):
+            caveats.append(
+                f"output {tensor.name!r} was not compared: it is {describe_tensor(tensor)}"
+            )
             continue
         if limits.max_steps is not None and survey.watch(index, "output").step is None:
             raise UsageError(
@@ -65,14 +70,14 @@ def output_tolerances(
         if limits.top_k is not None and _classes(tensor) <= limits.top_k:
             limits = replace(limits, top_k=None, min_agreement=None)
             rest = "the other" if limits.explicit else "the calibrated"
-            notes.append(
+            caveats.append(
                 f"top_k cannot fail for output {tensor.name!r}, which has too few scores along "
                 f"its last axis, so {rest} limits decide"
             )
         found[index] = limits
     if not found and not options.task:
         raise UsageError(f"no output of {port.model.name} is left to compare as numbers")
-    return found, notes
+    return found, caveats
 
 
 def _key2output(port: Port) -> dict[str | int, int]:

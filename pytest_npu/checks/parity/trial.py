@@ -49,7 +49,9 @@ class Trial:
     def __init__(self, subject: Subject, port: Port, options: ParityOptions) -> None:
         self.subject, self.port, self.options = subject, port, options
         survey = Survey(port.graph)
-        self.tolerances, self.notes = output_tolerances(port, options, survey)
+        #: ``caveats`` are what this trial could not show, one sentence each.
+        self.tolerances, self.caveats = output_tolerances(port, options, survey)
+        self.notes: list[str] = []
         calibrated = [index for index, limits in self.tolerances.items() if not limits.explicit]
         watches = [survey.watch(index, "output") for index in self.tolerances]
         self.metrics = {
@@ -76,6 +78,9 @@ class Trial:
         self._stack = ExitStack()
         self._copy: RemoteInterpreter | None = None
         self._probes: list[Probe] | None = None
+        #: Why inner tensors went unchecked.
+        self._hidden = ""
+        self._wants_inner = options.inner and bool(calibrated)
         self._room = _SEQUENCE_BYTES
 
     def run(self, samples: Iterable[Sample]) -> None:
@@ -96,10 +101,22 @@ class Trial:
                     self.subject.say(f"parity of {self.subject.model.name}: {self.count} samples")
             self.reference, self.uncalibrated = references.name, references.uncalibrated
             if self.uncalibrated:
-                self.notes.append(f"the limits are not calibrated: {self.uncalibrated}")
+                self.caveats.append(f"the limits are not calibrated: {self.uncalibrated}")
+            if self._wants_inner and (why := self._hidden or references.problem):
+                self._admit_unchecked(inner, why)
             if not self.port.source.stateful:
                 self._repeat()
         self.gauges = {index: gauge for index, gauge in self.gauges.items() if gauge.samples}
+
+    def _admit_unchecked(self, inner: list[int], why: str) -> None:
+        checked = sum(self.gauges[index].samples == self.count for index in inner)
+        if why.startswith("no converter"):
+            self.notes.append(f"some inner tensors were not checked: {why}")
+            why = f"no converter for the {'others' if checked else 'inner tensors'}"
+        elif self._hidden:
+            why = f"no copy could show the {'others' if checked else 'inner tensors'} ({why})"
+        plus = f", plus {checked} of {len(inner)} inner tensors" if checked else ""
+        self.caveats.append(f"outputs only{plus}: {why}")
 
     def _measure(self, stretch: Sequence[Sample], references: list[Reference]) -> None:
         __tracebackhide__ = True
@@ -180,13 +197,13 @@ class Trial:
                             open_probe(self.subject, self.port, tensors, self._stack)
                         )
                     except Unavailable as error:
-                        self.notes.append(f"some inner tensors were not checked: {error}")
+                        self._hidden = self._hidden or str(error)
         results = []
         for probe in list(self._probes):
             try:
                 results.append(probe.run(samples))
             except Unavailable as error:
-                self.notes.append(f"some inner tensors were not checked: {error}")
+                self._hidden = self._hidden or str(error)
                 self._probes.remove(probe)
         return results
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -10,11 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pytest_npu.errors import UsageError
 from pytest_npu.model import Tensor
 
 Array = NDArray[Any]
 #: The results of one inference, by tensor index in the source graph.
 Values = dict[int, Array]
+#: In one input of one sample. A check holds several samples at once, each as floats too.
+MAX_INPUT_VALUES = 1 << 26
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +49,15 @@ def fingerprint(samples: Iterable[Sample], *context: object) -> str:
                 repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
             )
     return digest.hexdigest()
+
+
+def check_size(tensor: Tensor, shape: tuple[int, ...]) -> None:
+    """Refuse an input that would take minutes and gigabytes, before any of that is spent."""
+    if (size := math.prod(shape)) > MAX_INPUT_VALUES:
+        raise UsageError(
+            f"input {tensor.name!r} is too large for a parity check: {list(shape)} is {size:,} "
+            f"values, and the limit is {MAX_INPUT_VALUES:,}"
+        )
 
 
 def is_quantized(tensor: Tensor) -> bool:

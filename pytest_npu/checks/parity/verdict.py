@@ -16,6 +16,7 @@ from pytest_npu.checks.parity.trial import Case, Trial, same
 from pytest_npu.checks.parity.values import Array, is_quantized, numbers
 from pytest_npu.checks.parity_options import REFERENCES
 from pytest_npu.model import Operator
+from pytest_npu.text import percent
 
 #: Up to this many times its limit, an error may be rounding that built up. The operators say.
 DOUBTFUL = 4.0
@@ -42,7 +43,7 @@ class Verdict:
 
     def __init__(self, trial: Trial, origin: str) -> None:
         self.trial, self.origin = trial, origin
-        self.notes = list(trial.notes)
+        self.notes, self.caveats = list(trial.notes), list(trial.caveats)
         self.excesses = {index: self._excess(index) for index in trial.gauges}
         self.audit_problem = ""
         self.built_up = False
@@ -50,8 +51,10 @@ class Verdict:
         if self.breaches and self._doubtful() and self.audit and not self.audit.faults:
             self.built_up = self.reproduced()
         if self.built_up:
-            self.notes.append(
-                f"{self.breaches[0].text}, but every operator is within rounding: it built up"
+            worst = max(self.breaches, key=lambda breach: breach.excess.ratio)
+            self.caveats.append(
+                f"an error of {percent(worst.excess.ratio)} of its limit passed, since every "
+                f"operator is within rounding and it built up: {worst.text}"
             )
             self.breaches = []
         #: Beyond limits that could not be calibrated. That is neither a pass nor a mismatch.
@@ -64,7 +67,7 @@ class Verdict:
                 if self._strict or f.excess.ratio > GROSS[trial.port.graph.macs(f.op) > 0]
             ]
         if self.audit_problem and self._edited:
-            self.notes.append(
+            self.caveats.append(
                 "the file's constants are not the source's, and its operators could not be "
                 f"checked one by one: {self.audit_problem}"
             )

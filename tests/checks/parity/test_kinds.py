@@ -79,7 +79,8 @@ def test_a_converted_file_with_no_source_needs_stored_outputs(load, digits, tmp_
     assert "source=" in npu.compare(x).message
     assert "not calibrated" in npu.assert_parity(x, expected=expected).message
     faulty = load(made, "bad-op:CONV_2D", board=CONVERTING)
-    assert faulty.compare(x, expected=expected).status == "failed"
+    assert faulty.compare(x, expected=expected).status == "inconclusive"
+    assert faulty.compare(x, expected=expected, max_steps=8).status == "failed"
 
 
 def test_real_vela_output(load):

@@ -77,6 +77,14 @@ def test_a_limit_for_one_output_leaves_no_signature_unchecked(load):
         npu.compare(per_output={"c": {"max_steps": 1}})
 
 
+def test_a_signature_that_given_inputs_leave_out_is_a_caveat(load):
+    npu = load(with_signatures(first=stateless("a"), second=stateless("b")))
+    assert npu.assert_parity(STEPS).caveats == [
+        "not every signature was compared: name 'second' with signature="
+    ]
+    assert npu.assert_parity().caveats == npu.assert_parity(STEPS, signature="first").caveats == []
+
+
 def test_a_limit_for_one_output_among_recorded_signatures(load):
     npu = load(with_a_variable())
     work = calls(npu, "store", *["first", "second"] * 8)
