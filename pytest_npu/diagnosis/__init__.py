@@ -1,6 +1,7 @@
 """From the text of a runtime, kernel or console to findings, root cause first."""
 
 from pytest_npu.diagnosis.matcher import Diagnosis, diagnose, summary_count
+from pytest_npu.diagnosis.neighbours import without_neighbours
 from pytest_npu.diagnosis.ranking import rank
 
-__all__ = ["Diagnosis", "diagnose", "rank", "summary_count"]
+__all__ = ["Diagnosis", "diagnose", "rank", "summary_count", "without_neighbours"]

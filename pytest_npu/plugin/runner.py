@@ -141,6 +141,17 @@ class Runner:
         if self._current(item).kind and not self._config.option.setupplan:
             self.board()
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any]
+    ) -> Generator[None, object, object]:
+        """A result that a wider fixture keeps may be meant for a later test to look at."""
+        result = yield
+        if fixturedef.scope != "function" and self._test and self._test.board:
+            for handed in self._test.board.watch.handed:
+                handed.read |= handed.copy is not None and handed.copy() is not None
+        return result
+
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> Generator[None]:
         __tracebackhide__ = True
@@ -169,10 +180,17 @@ class Runner:
         # A conformance case measures and judges its own model, and a crash is one of its outcomes.
         if CASE_KEY not in test.item.stash:
             verdict.judge(board, test.requirements, getattr(test.item, "funcargs", {}).values())
-        evidence = board.watch.evidence()
-        verdict.judge_logs(board, test.requirements, evidence)
+        evidence = verdict.judge_logs(board, test.requirements, board.watch.evidence())
+        verdict.refuse_caveats(board)
         test.entry = entry = self._record(test, None, evidence)
-        findings = self._baseline.check(entry) if self._baseline and entry else []
+        siblings = (
+            self._boards.key_of(other, kind)
+            for other in test.item.session.items
+            if other.parent is test.item.parent
+            and (kind := self._boards.kind_of(other))
+            and kind == test.kind
+        )
+        findings = self._baseline.check(entry, siblings) if self._baseline and entry else []
         if worse := [finding for finding in findings if finding.severity == "error"]:
             rows = [("board", board.info.label)]
             raise CheckFailed(describe("Worse than the baseline.", rows, worse), findings)
@@ -194,6 +212,7 @@ class Runner:
             "findings": [finding.to_record() for finding in findings],
             "logs": {"output": "", "kernel": "", "console": ""},
             "models": [],
+            "caveats": [],
             "conformance": test.item.stash.get(CASE_KEY, None),
         }
         if test.board:

@@ -17,7 +17,7 @@ from pytest_npu.board.rig import Request, Rig
 from pytest_npu.errors import BoardError, LabError, LinkLost, UsageError
 from pytest_npu.runtime import Agent
 from pytest_npu.session.interpreter import BoardInterpreter, NpuInterpreter
-from pytest_npu.session.loading import ModelLike, plan_for_cpu, plan_for_npu
+from pytest_npu.session.loading import ModelLike, plan_for_cpu, plan_for_npu, read_model
 from pytest_npu.session.settings import Settings
 from pytest_npu.session.watch import Watch
 from pytest_npu.stacks import get_stack
@@ -139,7 +139,12 @@ class Board:
 
     def interpreter(self, model: ModelLike, **options: Any) -> NpuInterpreter:
         __tracebackhide__ = True
-        return NpuInterpreter(self, plan_for_npu(self, model, **options))
+        given = read_model(self, model, options.pop("name", None))
+        try:
+            return NpuInterpreter(self, plan_for_npu(self, given, **options))
+        except Exception:
+            self.watch.not_loaded.append(given)
+            raise
 
     def cpu_interpreter(self, model: ModelLike, **options: Any) -> BoardInterpreter:
         __tracebackhide__ = True

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import re
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -22,8 +24,10 @@ from pytest_npu.findings import Finding
 from pytest_npu.model import Model
 from pytest_npu.runtime import Inference, LoadOptions, RemoteInterpreter
 from pytest_npu.runtime.values import Array, Details
-from pytest_npu.session.loading import Plan, convert_for
+from pytest_npu.session.delegate_cache import without_cache
+from pytest_npu.session.loading import Plan, convert_copy
 from pytest_npu.session.paths import located_parity
+from pytest_npu.session.unread import HandedResult, tests_for_none
 from pytest_npu.stacks import compiler_of
 
 if TYPE_CHECKING:
@@ -36,6 +40,26 @@ _NOT_LOADED = Finding(
     "the model did not load, and no rule knows why",
     "Run pytest-npu doctor, to see whether any model loads.",
 )
+
+
+class SignatureRunner:
+    """One entry point of a model. It follows the model when that is loaded again."""
+
+    def __init__(self, live: Callable[[], RemoteInterpreter], key: str | None) -> None:
+        __tracebackhide__ = True
+        self._live = live
+        self._runner_of = lru_cache(1)(lambda remote: remote.get_signature_runner(key))
+        self._runner_of(live())
+
+    def __call__(self, /, **inputs: Any) -> Any:
+        __tracebackhide__ = True
+        return self._runner_of(self._live())(**inputs)
+
+    def get_input_details(self) -> Any:
+        return self._runner_of(self._live()).get_input_details()
+
+    def get_output_details(self) -> Any:
+        return self._runner_of(self._live()).get_output_details()
 
 
 class BoardInterpreter:
@@ -68,6 +92,8 @@ class BoardInterpreter:
         """
         __tracebackhide__ = True
         board, plan = self._board, self._plan
+        if model.sha256 != plan.model.sha256:
+            options = replace(options, delegate_options=without_cache(options.delegate_options))
 
         def explained(error: BaseException, output: str) -> BaseException:
             if not isinstance(error, BoardError) and not (
@@ -135,7 +161,7 @@ class BoardInterpreter:
 
     def get_signature_runner(self, signature_key: str | None = None) -> Any:
         __tracebackhide__ = True
-        return self._live().get_signature_runner(signature_key)
+        return SignatureRunner(self._live, signature_key)
 
     def resize_tensor_input(self, input_index: int, tensor_size: Any, strict: bool = False) -> None:
         __tracebackhide__ = True
@@ -151,7 +177,7 @@ class BoardInterpreter:
         return self._live().get_tensor(tensor_index, subgraph_index)
 
     def tensor(self, tensor_index: int) -> Callable[[], Array]:
-        return self._live().tensor(tensor_index)
+        return lambda: self._live().tensor(tensor_index)()
 
     def invoke(self) -> None:
         __tracebackhide__ = True
@@ -263,10 +289,8 @@ class NpuInterpreter(BoardInterpreter):
         converted = compiler_of(plan.model) is not None
 
         def open_npu(model: Model) -> RemoteInterpreter:
-            ready = (
-                convert_for(board, model).model if converted and not compiler_of(model) else model
-            )
-            return self._open(ready, plan.options)
+            plain = converted and not compiler_of(model)
+            return self._open(convert_copy(board, plan, model) if plain else model, plan.options)
 
         # Two tests, or two models of one name, must not share a folder.
         label = f"{board.watch.name.rpartition('::')[2]}-{Path(plan.given.name).stem}"
@@ -293,6 +317,19 @@ class NpuInterpreter(BoardInterpreter):
     def compare(self, inputs: Any = None, **options: Any) -> Parity:
         """Compare the NPU's results with the CPU's. docs/parity.md lists the options."""
         __tracebackhide__ = True
+        parity = self._compare(inputs, **options)
+        if parity.passed:
+            return parity
+        return self._unread(parity.message, parity, "assert_parity()").hand_over(parity)
+
+    def _unread(self, message: str, parity: Parity, instead: str) -> HandedResult:
+        failure = CheckFailed(message, parity.findings)
+        failure.add_note(f"The test never looked at this result. Assert it, as with {instead}.")
+        self._board.watch.handed.append(handed := HandedResult(failure))
+        return handed
+
+    def _compare(self, inputs: Any, **options: Any) -> Parity:
+        __tracebackhide__ = True
         use = self._board.watch.use(self)
         with self._checking():
             parity = compare(self._subject(), **self._located(inputs=inputs, **options))
@@ -302,7 +339,7 @@ class NpuInterpreter(BoardInterpreter):
     def assert_parity(self, inputs: Any = None, **options: Any) -> Parity:
         """``compare``, raising ``AssertionError`` unless it passed."""
         __tracebackhide__ = True
-        return self._require(self.compare(inputs, **options))
+        return self._require(self._compare(inputs, **options))
 
     def _require(self, parity: Parity) -> Parity:
         __tracebackhide__ = True
@@ -322,8 +359,13 @@ class NpuInterpreter(BoardInterpreter):
         use = self._board.watch.use(self)
         with self._checking():
             culprit = blame(self._subject(), **self._located(inputs=inputs, **options))
-        use.blame = culprit or use.blame
-        return culprit
+        if culprit is None:
+            return None
+        use.blame = culprit
+        use.add_parity(culprit.parity)
+        handed = self._unread(culprit.message, culprit.parity, "assert npu.blame() is None")
+        handed.read = tests_for_none(sys._getframe(1))
+        return handed.hand_over(culprit)
 
     def benchmark(
         self,

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from pytest_npu.checks.delegation import resolve_source
-from pytest_npu.errors import CheckFailed, UsageError
+from pytest_npu.errors import CheckFailed, ConverterError, UsageError
 from pytest_npu.findings import Finding, describe
 from pytest_npu.model import Model
 from pytest_npu.runtime import LoadOptions
+from pytest_npu.session.delegate_cache import with_own_cache
 from pytest_npu.session.paths import located
 from pytest_npu.stacks import compiler_of
 from pytest_npu.stacks.convert import Conversion, convert
@@ -37,6 +38,7 @@ class Plan:
     converter_log: str = ""
     #: Warnings from comparing the model with the board.
     hints: tuple[Finding, ...] = ()
+    caveats: tuple[str, ...] = ()
 
 
 def plan_for_cpu(
@@ -48,7 +50,7 @@ def plan_for_cpu(
     env: Mapping[str, object] | None = None,
 ) -> Plan:
     __tracebackhide__ = True
-    given = _read(board, model, name)
+    given = read_model(board, model, name)
     options = LoadOptions(
         env={**board.profile.env, **_mapping("env", env)}, num_threads=num_threads
     )
@@ -70,8 +72,8 @@ def plan_for_npu(
     profile, stack = board.profile, board.stack
     if not profile.delegate:
         raise UsageError(f"profile {profile.name} names no delegate; pass --npu-delegate LIBRARY")
-    given = ran = _read(board, model, name)
-    original = resolve_source(given, None if source is None else _read(board, source))
+    given = ran = read_model(board, model, name)
+    original = resolve_source(given, None if source is None else read_model(board, source))
     rows, log = [("model", given.name)], ""
     wanted = board.settings.convert if convert is None else convert
     if wanted and stack.converter and not compiler_of(given):
@@ -81,17 +83,19 @@ def plan_for_npu(
     elif original and compiler_of(given):
         board.rig.note_source(given.data, original.data)
     rows.append(("board", board.info.label))
+    layered = {
+        **stack.delegate_options(profile),
+        **profile.delegate_options,
+        **_mapping("delegate_options", delegate_options),
+    }
+    cached, caveats = with_own_cache(board.runtime_link, ran, layered)
     options = LoadOptions(
         profile.delegate,
-        {
-            **stack.delegate_options(profile),
-            **profile.delegate_options,
-            **_mapping("delegate_options", delegate_options),
-        },
+        cached,
         {**stack.environment(profile), **profile.env, **_mapping("env", env)},
         num_threads,
     )
-    plan = Plan(given, ran, options, tuple(rows), original, log)
+    plan = Plan(given, ran, options, tuple(rows), original, log, caveats=tuple(caveats))
     return replace(plan, hints=check_before_loading(board, plan))
 
 
@@ -103,6 +107,26 @@ def convert_for(board: Board, model: Model) -> Conversion:
     conversion = convert(model, board.stack, profile, board.info, board.settings.converter)
     board.rig.note_source(conversion.model.data, model.data)
     return conversion
+
+
+def convert_copy(board: Board, plan: Plan, copy: Model) -> Model:
+    """Convert an edited copy as the shipped file was: another converter's could crash the board."""
+    converted = convert_for(board, copy).model
+    ours, shipped = compiler_of(converted), compiler_of(plan.model)
+    accepted = {hint.id for hint in plan.hints}
+    causes = [
+        finding.cause
+        for finding in board.stack.check_model(converted, board.profile, board.info)
+        if finding.id in ("wrong-target", *_VERSION_FINDINGS) and finding.id not in accepted
+    ]
+    if ours and shipped and len({ours.microcode, shipped.microcode} - {None}) > 1:
+        causes = [f"it writes microcode {ours.microcode}, and the model has {shipped.microcode}"]
+    if causes:
+        cause = f"the host's converter does not suit this model and board: {causes[0]}"
+        remedy = "name the converter that made the model, with --npu-converter"
+        finding = Finding("microcode-mismatch", "error", cause, remedy, f"the host has {ours}")
+        raise ConverterError(describe("A copy was not loaded.", (), [finding]), [finding])
+    return converted
 
 
 def check_before_loading(board: Board, plan: Plan) -> tuple[Finding, ...]:
@@ -134,7 +158,7 @@ def _mapping(name: str, value: Mapping[str, object] | None) -> Mapping[str, obje
     return value or {}
 
 
-def _read(board: Board, model: ModelLike, name: str | None = None) -> Model:
+def read_model(board: Board, model: ModelLike, name: str | None = None) -> Model:
     __tracebackhide__ = True
     if isinstance(model, str | os.PathLike):
         root = board.settings.root

@@ -24,20 +24,31 @@ class Use:
     latency: Latency | None = None
     conditions: dict[str, float | str | None] = field(default_factory=dict)
     audit: InferenceAudit | None = None
+    #: Those of every comparison that passed.
+    parity_caveats: list[str] = field(default_factory=list)
 
     @property
     def invoked(self) -> bool:
         return self.npu._invocations > self.invocations_before
 
+    @property
+    def ran_on_npu(self) -> bool:
+        return self.invoked and self.npu.delegation.uses_npu is not False
+
+    @property
+    def caveats(self) -> list[str]:
+        plan = self.npu._plan
+        found = (*plan.caveats, *self.npu.delegation.caveats, *self.parity_caveats)
+        return [f"{plan.given.name}: {caveat}" for caveat in found]
+
     def add_parity(self, parity: Parity) -> None:
+        self.parity_caveats += parity.caveats if parity.passed else ()
         worst = -1 if self.parity is None else _BADNESS.index(self.parity.status)
         if _BADNESS.index(parity.status) > worst:
             self.parity = parity
 
     def to_record(self, kernel_evidence: list[str]) -> dict[str, Any]:
         plan = self.npu._plan
-        # A delegate that takes nothing still opens the device, which the kernel logs.
-        worked = self.invoked and self.npu.delegation.uses_npu is not False
         return {
             "name": plan.given.name,
             "sha256": plan.given.sha256,
@@ -50,5 +61,7 @@ class Use:
             "latency": {**self.latency.to_record(), "conditions": self.conditions}
             if self.latency
             else None,
-            "kernel_evidence": kernel_evidence if worked else [],
+            "ran_on_npu": self.ran_on_npu,
+            # A delegate that takes nothing still opens the device, which the kernel logs.
+            "kernel_evidence": kernel_evidence if self.ran_on_npu else [],
         }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from pytest_npu.checks.delegation import judge_delegation
@@ -66,7 +66,7 @@ def judge(board: Board, requirements: Requirements, arguments: Iterable[object])
         for value in arguments:
             if isinstance(value, NpuInterpreter):
                 watch.use(value)
-    caught = bool(watch.errors or watch.looked_at_events)
+    caught = bool(watch.errors) or watch.events_read is not None
     if caught and requirements.expects_faults and not requirements.marked:
         watch.forgiven = True
     _raise_what_was_caught(board, requirements)
@@ -88,22 +88,78 @@ def judge(board: Board, requirements: Requirements, arguments: Iterable[object])
         if forgiven:
             error.add_note(_NOT_FORGIVEN)
         raise
+    for handed in watch.handed:
+        if not handed.read:
+            raise handed.failure
 
 
-def judge_logs(board: Board, requirements: Requirements, evidence: Evidence) -> None:
-    """Raise if the logs prove a failure that the runtime kept quiet about."""
+def judge_logs(board: Board, requirements: Requirements, evidence: Evidence) -> Evidence:
+    """Raise if the logs prove a failure that the runtime kept quiet about.
+
+    Returns the evidence less the failures that are a neighbour's, which become caveats.
+    """
     __tracebackhide__ = True
     watch = board.watch
     # Reading the logs may have shown that the board is lost.
     _raise_what_was_caught(board, requirements)
     uses = watch.uses()
-    found = rank(evidence.findings)
-    # A test with no model, such as one of a remote processor, may break things on purpose.
-    proof = [f for f in found if is_proof(f) and (uses or f.id == "kernel-panic")]
-    if proof and not watch.forgiven:
+    if uses and not watch.saw_everything:
+        watch.caveats.append("the kernel log could not be read whole, so a crash could go unseen")
+    proof = [finding for finding in rank(evidence.findings) if is_proof(finding)]
+    if watch.forgiven or not proof:
+        return evidence
+    if all(map(_is_unharmed, uses)):
+        own = [*watch.own_findings(evidence.logs), *(f for u in uses for f in u.npu._findings)]
+        if not any(map(is_proof, own)):
+            watch.caveats += [
+                f"trouble elsewhere on the board ({f.id}): " + f.evidence.partition("\n")[0]
+                for f in proof
+            ]
+            return replace(evidence, findings=tuple(own))
+        proof = [finding for finding in rank(own) if is_proof(finding)]
+    if not uses:
+        # A test of a remote processor may start it on bad firmware, or crash it and see that.
+        read = watch.events_read or ""
+        proof = [
+            finding
+            for finding in proof
+            if finding.id != "device-unavailable"
+            and not (
+                finding.id == "remoteproc-crash"
+                and all(line in read for line in finding.evidence.splitlines())
+            )
+        ]
+    if proof:
         rows = uses[0].npu._plan.rows if len(uses) == 1 else watch.remoteprocs.rows
         headline = "The test ran to its end, but the board reported a failure."
         raise CheckFailed(describe(headline, rows, telling(proof)), proof)
+    return evidence
+
+
+def _is_unharmed(use: Use) -> bool:
+    """Whether a model kept its place on the NPU and answered, and its process has not died."""
+    __tracebackhide__ = True
+    npu = use.npu
+    if npu in npu._board.interpreters and not npu._may_reload:
+        npu._remote.get_signature_list()
+    return use.ran_on_npu and not npu._remote.partitions_lost
+
+
+def caveats(board: Board) -> list[str]:
+    """What the present test's pass does not prove."""
+    of_models = (caveat for use in board.watch.uses() for caveat in use.caveats)
+    return list(dict.fromkeys([*of_models, *board.watch.caveats]))
+
+
+def refuse_caveats(board: Board) -> None:
+    __tracebackhide__ = True
+    if board.settings.strict and (found := caveats(board)):
+        remedy = "remove its cause, or run without --npu-strict to pass with the caveat"
+        findings = [Finding("evidence-unavailable", "error", text, remedy) for text in found]
+        headline = (
+            f"The test passed with {count(len(found), 'caveat')}, which --npu-strict forbids."
+        )
+        raise CheckFailed(describe(headline, board.watch.remoteprocs.rows, findings), findings)
 
 
 def _raise_what_was_caught(board: Board, requirements: Requirements) -> None:
@@ -200,12 +256,16 @@ def record(board: Board, evidence: Evidence, error: BaseException | None) -> dic
         "findings": [finding.to_record() for finding in findings],
         # Cut now, since pytest holds every entry until the run ends.
         "logs": {name: shortened(text) for name, text in vars(logs).items()},
-        "models": [use.to_record(confirmation) for use in uses],
+        "models": [
+            *(use.to_record(confirmation) for use in uses),
+            *({"name": m.name, "sha256": m.sha256, "loaded": False} for m in watch.not_loaded),
+        ],
+        "caveats": caveats(board) if error is None else [],
     }
 
 
 def _passed_over(use: Use) -> Finding | None:
-    """A test may look at a comparison that did not pass, or may have forgotten to assert it."""
+    """A test may look at a comparison that did not pass, and pass all the same."""
     if use.parity is None or use.parity.passed:
         return None
     kind = "parity-mismatch" if use.parity.status == "failed" else "parity-inconclusive"

@@ -8,12 +8,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pytest_npu.board.remoteproc import Scope
-from pytest_npu.diagnosis import diagnose, rank
+from pytest_npu.diagnosis import diagnose, rank, without_neighbours
 from pytest_npu.errors import BoardError, BoardTimeout, LinkLost, NpuError
 from pytest_npu.findings import Finding, describe
+from pytest_npu.session.unread import HandedResult
 from pytest_npu.session.use import Use
 
 if TYPE_CHECKING:
+    from pytest_npu.model import Model
     from pytest_npu.runtime import RemoteInterpreter
     from pytest_npu.session.board import Board
     from pytest_npu.session.interpreter import NpuInterpreter
@@ -57,7 +59,13 @@ class Watch:
         self.errors: list[BaseException] = []
         #: The test deals with the board's failures itself.
         self.forgiven = False
-        self.looked_at_events = False
+        #: The kernel's log as the test last read it through ``remoteproc``, if it did.
+        self.events_read: str | None = None
+        #: Failures that were returned to the test, which must look at them.
+        self.handed: list[HandedResult] = []
+        self.not_loaded: list[Model] = []
+        #: What a pass does not prove, beside the caveats of each model.
+        self.caveats: list[str] = []
         #: The options of ``requires_parity``, which hears every inference.
         self.audit: Mapping[str, Any] | None = None
         self.remoteprocs = Scope(lambda: board.link, self._events, (("board", board.info.label),))
@@ -132,12 +140,27 @@ class Watch:
         )
 
     def _events(self) -> tuple[str, bool]:
-        self.looked_at_events = True
         logs = self.logs()
-        if self._kernel_whole:
-            return logs.kernel, True
-        has_console = self._board.rig.console(self._console_mark) is not None
-        return logs.kernel + logs.console, has_console
+        self.events_read = logs.kernel + ("" if self._kernel_whole else logs.console)
+        return self.events_read, self.saw_everything
+
+    @property
+    def saw_everything(self) -> bool:
+        """Whether all that the kernel logged was seen, in its log or on the console."""
+        return self._kernel_whole or self._board.rig.console(self._console_mark) is not None
+
+    def own_findings(self, logs: Logs) -> list[Finding]:
+        """``findings``, without the lines that another process or processor may have caused."""
+        npus = self._board.remoteproc()
+        # With no processor of the expected name, or an NPU of no known kind, any may be the NPU's.
+        known = npus.present if npus.name else self._board.stack.name != "generic"
+
+        def is_neighbour(name: str) -> bool:
+            used = name in self.remoteprocs.used or f"powering up {name}" in logs.kernel
+            return known and name != npus.name and not used
+
+        kernel, console = (without_neighbours(t, is_neighbour) for t in (logs.kernel, logs.console))
+        return self.findings(Logs(logs.output, kernel, console))
 
     def findings(self, logs: Logs, more: str = "") -> list[Finding]:
         """What the logs mean. A model that was meant for the CPU is no fallback."""

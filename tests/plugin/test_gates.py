@@ -2,7 +2,7 @@
 
 import pytest
 
-from fixtures.project import EXAMPLE
+from fixtures.project import EXAMPLE, by_name
 
 SIM = ("--board", "sim-imx95")
 FAULT2FINDING = {
@@ -20,14 +20,6 @@ FAULT2FINDING = {
     "remoteproc-crash": "remoteproc-crash",
     "kernel-panic": "kernel-panic",
 }
-
-
-def by_name(result):
-    """Each test's name starts with the outcome that it must have."""
-    assert result.outcomes
-    wrong = [n for n, outcome in result.outcomes.items() if f"test_{outcome}_" not in n]
-    assert wrong == []
-    return result.texts
 
 
 @pytest.mark.parametrize("through", ["local", "ssh"])
@@ -305,11 +297,3 @@ def test_a_wrong_target_stops_before_loading(project, public_model):
     text = project.run("--board", "sim-imx95-bsp6.12").texts["test_model"]
     assert "The model was not loaded" in text
     assert "wrong-target" in text
-
-
-def test_a_comparison_that_nobody_asserts_is_a_warning(project):
-    project.tests("def test_it(npu_interpreter): npu_interpreter(MODEL).compare()")
-    result = project.run("--board=sim-imx95", "--npu-fault=zero-output", "--npu-report=r.md")
-    assert result.ret == 0
-    assert "warning: parity-mismatch: a test passed, though a comparison" in result.text
-    assert "| ⚠️ " in (project.path / "r.md").read_text()
