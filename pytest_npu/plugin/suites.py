@@ -133,6 +133,8 @@ def _tests(model: Path, table: SuiteSettings) -> ModuleType:
     for test in (delegation, parity, latency):
         if settings.min_ratio == 0 and test is not delegation:
             mark.requires_delegation(min_ratio=0)(test)
+        if settings.skip:
+            mark.skip(reason=settings.skip)(test)
         if settings.only_on:
             mark.only_on(*settings.only_on)(test)
         if test.__name__ in settings.checks:

@@ -35,6 +35,7 @@ class Settings(Strict):
 
     checks: Annotated[list[Check], _OneOrMore] = ["delegation", "parity", "latency"]  # noqa: RUF012
     only_on: Annotated[list[str], _OneOrMore] = Field(default_factory=list)
+    skip: str = ""
     source: str | None = None
     convert: bool | None = None
     num_threads: Annotated[int, Field(ge=1)] | None = None
