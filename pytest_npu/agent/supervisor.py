@@ -17,6 +17,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any, Callable, NoReturn
 
 from . import frames
@@ -51,7 +52,7 @@ class Child:
 
 
 class Supervisor:
-    def __init__(self, source: int, sink: int, serve: Callable[[int, int, int], None]) -> None:
+    def __init__(self, source: int, sink: int, serve: Callable[..., None]) -> None:
         self._source, self._sink, self._serve = source, sink, serve
         self._splitter = Splitter()
         self._children: dict[int, Child] = {}
@@ -130,7 +131,7 @@ class Supervisor:
             if child is None:
                 # Anything else is for a child that has died, as the host is about to hear.
                 if kind == frames.SPAWN:
-                    self._spawn(channel)
+                    self._spawn(channel, whole[frames.HEADER.size :])
             elif kind == frames.KILL:
                 child.kill()
             elif not child.outbox.send(whole):
@@ -203,7 +204,7 @@ class Supervisor:
             code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
             write_all(self._sink, frame(frames.EXIT, child.channel, _fate(code).encode()))
 
-    def _spawn(self, channel: int) -> None:
+    def _spawn(self, channel: int, restart: bytes) -> None:
         fds: list[int] = []
         parent = os.getpid()
         try:
@@ -217,7 +218,8 @@ class Supervisor:
             return
         its_requests, requests, replies, its_replies, output, its_output = fds
         if pid == 0:
-            self._be_child(parent, channel, its_requests, its_replies, its_output, fds)
+            serve = partial(self._serve, channel, its_requests, its_replies, restart)
+            self._be_child(parent, serve, its_output, {*fds} - {its_requests, its_replies})
         with suppress(OSError):  # Both sides do this, since either may run first.
             os.setpgid(pid, pid)
         for fd in (its_requests, its_replies, its_output):
@@ -227,7 +229,7 @@ class Supervisor:
         self._watch(output, self._read_output, child)
 
     def _be_child(
-        self, parent: int, channel: int, requests: int, replies: int, output: int, fds: list[int]
+        self, parent: int, serve: Callable[[], None], output: int, unused: set[int]
     ) -> NoReturn:
         status = 1
         try:
@@ -239,13 +241,13 @@ class Supervisor:
                 signal.signal(number, signal.SIG_DFL)
             os.dup2(output, 1)
             os.dup2(output, 2)
-            others = [self._source, self._sink, *self._wakeup, *{*fds} - {requests, replies}]
+            others = [self._source, self._sink, *self._wakeup, *unused]
             for child in self._children.values():
                 others += (child.outbox.fd, child.replies, child.output)
             for fd in others:
                 os.close(fd)
             if os.getppid() == parent:
-                self._serve(channel, requests, replies)
+                serve()
             status = 0
         except BaseException:
             sys.excepthook(*sys.exc_info())
@@ -279,6 +281,34 @@ def _import_runtime() -> tuple[Any, str]:
     return None, "\n".join(problems)
 
 
+def _serve(runtime: Any, channel: int, requests: int, replies: int, restart: bytes) -> None:
+    """Be a model's process. Variables for the dynamic loader take effect only in a new program."""
+    if restart:
+        wanted = json.loads(restart)
+        os.dup2(requests, 0)
+        os.set_inheritable(replies, True)
+        command = [sys.executable, "-u", "-c", wanted["boot"]]
+        command += [runtime.__name__, str(channel), str(replies)]
+        os.execve(sys.executable, command, {**os.environ, **wanted["env"]})
+    from .worker import serve
+
+    serve(runtime, channel, requests, replies)
+
+
+def resume() -> None:
+    """Go on in the new Python that ``_serve`` started, and tell the host when it is ready."""
+    from .codec import pack_value
+
+    name, channel, replies = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+    requests = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.set_inheritable(replies, False)
+    runtime = importlib.import_module(name)
+    write_all(replies, pack_value(channel, "value", None))
+    _serve(runtime, channel, requests, replies, b"")
+    os._exit(0)
+
+
 def main(greeting: bytes, patience: int) -> None:
     # The wire moves off the standard streams before any library can print to them.
     source, sink = os.dup(0), os.dup(1)
@@ -296,9 +326,8 @@ def main(greeting: bytes, patience: int) -> None:
     hello = {"python": sys.version.split()[0], "runtime" if runtime else "missing": about}
     write_all(sink, greeting + json.dumps(hello).encode() + b"\n")
     if runtime:
-        from .worker import serve
-
+        importlib.import_module(".worker", __package__)  # Once, rather than in each child.
         # Otherwise a child's first collection would touch, and so copy, every page it inherited.
         gc.freeze()
-        Supervisor(source, sink, lambda *pipes: serve(runtime, *pipes)).run()
+        Supervisor(source, sink, partial(_serve, runtime)).run()
     os._exit(0)

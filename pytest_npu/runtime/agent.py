@@ -15,11 +15,12 @@ import textwrap
 import time
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from importlib import resources
 from typing import TYPE_CHECKING, Self
 
 from pytest_npu.agent.codec import pack_value
-from pytest_npu.agent.frames import WireError
+from pytest_npu.agent.frames import HEADER, MESSAGE, WireError, frame
 from pytest_npu.board.shell import LocalLink
 from pytest_npu.errors import BoardError, BoardTimeout, LinkLost, RuntimeCrash
 from pytest_npu.files import MIB
@@ -57,8 +58,11 @@ class Sent:
         exec(compile(SOURCES[module.__name__], module.__name__, "exec"), vars(module))
 
 sys.meta_path.insert(0, Sent())
-importlib.import_module("npu_agent.supervisor").main(GREETING, PATIENCE)
+supervisor = importlib.import_module("npu_agent.supervisor")
 """
+#: The same for a child that starts Python again. Its program is the body of its first request.
+_CHILD_BOOT = "import sys; exec(sys.stdin.buffer.read({size})[{header}:])  # pytest-npu agent"
+_NOT_PRELOADED = re.compile(rb".*cannot be preloaded.*")
 _FATAL = re.compile(rb"Fatal Python error: .*")
 _MAX_BANNER = MIB
 _CHUNK = MIB
@@ -69,12 +73,17 @@ class ModelRefused(BoardError, ValueError):
     """The board's runtime would not load a file. A local one raises ``ValueError`` for that."""
 
 
-def _program(greeting: bytes, timeout: float) -> bytes:
+def _program(call: str) -> bytes:
+    """The agent's modules as one program, which ends with this call of the supervisor's."""
     folder = resources.files("pytest_npu.agent")
     sources = {f"npu_agent.{name}": (folder / f"{name}.py").read_bytes() for name in _MODULES}
     sources["npu_agent"] = b""
-    values = (sources, greeting, math.ceil(timeout) + 1)
-    return f"SOURCES, GREETING, PATIENCE = {values!r}{_LOADER}".encode()
+    return f"SOURCES = {sources!r}{_LOADER}supervisor.{call}".encode()
+
+
+def _restart(program: bytes, options: LoadOptions) -> bytes:
+    boot = _CHILD_BOOT.format(size=HEADER.size + len(program), header=HEADER.size)
+    return json.dumps({"boot": boot, "env": options.to_record()["env"]}).encode()
 
 
 def _missing(cause: str, evidence: str) -> BoardError:
@@ -177,7 +186,7 @@ class Agent:
         A board that sends no heartbeat for ``silence_timeout`` seconds is taken for dead.
         """
         greeting = f"pytest-npu {secrets.token_hex(8)} ".encode()
-        program = _program(greeting, start_timeout)
+        program = _program(f"main({greeting!r}, {math.ceil(start_timeout) + 1})")
         # -u also takes the buffer off C's stdout, where a driver's last words would be lost.
         command = shlex.join([*prefix, python, "-u", "-c", _BOOT.format(size=len(program))])
         connection = Connection(spawn(command), silence_timeout=math.inf)
@@ -199,8 +208,11 @@ class Agent:
         """Load a model in a new process. An error has what that printed as ``output``."""
         __tracebackhide__ = True
         options = options or LoadOptions()
-        channel = Channel(self.connection, model.name)
+        program = _program("resume()") if options.loader_variables else b""
+        channel = Channel(self.connection, model.name, program and _restart(program, options))
         try:
+            if program:
+                self._resume(channel, program, options)
             self._deliver(channel, model)
             nodes = channel.call(
                 "load",
@@ -220,6 +232,23 @@ class Agent:
         return RemoteInterpreter(
             channel, model, options, nodes, self._call_timeout, self._first_timeout
         )
+
+    def _resume(self, channel: Channel, program: bytes, options: LoadOptions) -> None:
+        """Give a child's new Python its program, and wait until it has imported the runtime."""
+        names = ", ".join(options.loader_variables)
+        remedy = f"Check {names} in `env`, and that each library there is built for this board."
+        channel.send(frame(MESSAGE, channel.number, program))
+        try:
+            channel.receive(f"starting with {names}", self._first_timeout, replies.nothing)
+        except RuntimeCrash as crash:
+            findings = [replace(finding, remedy=remedy) for finding in crash.findings]
+            rows = [("output", last_lines(channel.mailbox.output.read()))]
+            headline = f"The model's process cannot start with {names}."
+            raise RuntimeCrash(describe(headline, rows, findings), findings) from None
+        # The loader only warns, and the test would go on without the library that it asked for.
+        if warning := _NOT_PRELOADED.search(channel.mailbox.output.read()):
+            rows = [("seen", last_lines(warning[0])), ("remedy", remedy)]
+            raise BoardError(describe("The board cannot load a library of LD_PRELOAD.", rows))
 
     def _deliver(self, channel: Channel, model: Model) -> None:
         data, doing, timeout = model.data, "sending the model", self._call_timeout

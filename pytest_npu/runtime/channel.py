@@ -48,10 +48,10 @@ def _remote_error(kinds: list[str], message: str) -> Exception:
 class Channel:
     """Replies come in the order of the requests."""
 
-    def __init__(self, connection: Connection, model_name: str) -> None:
+    def __init__(self, connection: Connection, model_name: str, restart: bytes = b"") -> None:
         self._connection = connection
         self._model_name = model_name
-        self.number, self.mailbox = connection.open_channel()
+        self.number, self.mailbox = connection.open_channel(restart)
         #: Makes the error for every request from now on.
         self._ended: Callable[[], BoardError] | None = None
         weakref.finalize(self, connection.orphans.append, self.number).atexit = False

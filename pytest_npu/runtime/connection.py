@@ -1,6 +1,7 @@
 """One stream to the agent, shared by a channel for each loaded model.
 
 There is no background thread: whoever waits for a reply moves the bytes, in both directions.
+Of several threads that wait, one polls, without the lock, and wakes the others when bytes arrive.
 """
 
 from __future__ import annotations
@@ -24,6 +25,7 @@ from pytest_npu.findings import describe
 #: How much of a model's output is kept: half from its start, half from its end.
 MAX_OUTPUT = 1 << 20
 _POLL_SECONDS = 0.05
+_Events = list[tuple[int, int]]
 
 
 def last_lines(data: bytes, count: int = 12) -> str:
@@ -67,21 +69,30 @@ class Connection:
         self._poll = select.poll()
         self._poll.register(self._stdout, select.POLLIN)
         self._poll.register(self._stderr, select.POLLIN)
+        #: A pipe that wakes the polling thread when there is more to write.
+        self._wakeup = os.pipe()
+        os.set_blocking(self._wakeup[1], False)
+        self._poll.register(self._wakeup[0], select.POLLIN)
         self._splitter = Splitter()
         self._mailboxes: dict[int, Mailbox] = {}
         self._numbers = itertools.count(1)
         self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
+        #: The one thread that may poll and read, while any waits.
+        self._poller: int | None = None
         self._moving = False
-        self._heard = False
+        #: When the board last sent anything, on any channel.
+        self._heard = 0.0
         self._owner = os.getpid()
 
-    def open_channel(self) -> tuple[int, Mailbox]:
+    def open_channel(self, restart: bytes = b"") -> tuple[int, Mailbox]:
+        """Fork a child. With ``restart``, it runs a new Python as that JSON describes."""
         with self._lock:
             while self.orphans:
                 self.drop_channel(self.orphans.popleft())
             number = next(self._numbers)
             mailbox = self._mailboxes[number] = Mailbox()
-            self.send(frame(frames.SPAWN, number))
+            self.send(frame(frames.SPAWN, number, restart))
             return number, mailbox
 
     def drop_channel(self, number: int) -> None:
@@ -101,34 +112,52 @@ class Connection:
                 self.bytes_written += len(data)
                 if not self._outbox.send(data):
                     self._outbox.flush()
+                    if self._poller:
+                        with suppress(BlockingIOError):
+                            os.write(self._wakeup[1], b"!")
                 self._moving = False
 
     def wait(self, ready: Callable[[], object], timeout: float) -> bool:
         """Whether ``ready()`` came true in time. Raises ``LinkLost``."""
-        heard = time.monotonic()
-        deadline = heard + timeout
-        while True:
-            with self._lock:
-                if ready():
-                    return True
-                if not self._usable():
-                    raise self.error()
-                self._move(min(_POLL_SECONDS, timeout))
-                if ready():
-                    return True
-                now = time.monotonic()
-                if self._heard:
-                    heard, self._heard = now, False
-                elif now - heard > self.silence_timeout and not self._poll.poll(0):
-                    self._lose(f"the board has been silent for {self.silence_timeout:g} s")
-                if now >= deadline and not self.lost:
-                    return False
+        began, me = time.monotonic(), threading.get_ident()
+        events: _Events | None = None
+        try:
+            while True:
+                with self._lock:
+                    if self._poller == me and events is not None and self._usable():
+                        self._move(events)
+                        self._lose_if_silent(began)
+                        self._changed.notify_all()
+                    if ready():
+                        return True
+                    if not self._usable():
+                        raise self.error()
+                    left = max(0, began + timeout - time.monotonic())
+                    if not left and events is not None:
+                        return False
+                    self._poller = self._poller or me
+                    if self._poller != me:
+                        self._changed.wait(min(_POLL_SECONDS, left))
+                        events = []
+                        continue
+                events = self._events(min(_POLL_SECONDS, left))
+        finally:
+            if self._poller == me:
+                with self._lock:
+                    self._poller = None
+                    self._changed.notify_all()
+
+    def _lose_if_silent(self, since: float) -> None:
+        silence = time.monotonic() - max(self._heard, since)
+        # The host itself may have been held up, so the pipe gets one more look.
+        if silence > self.silence_timeout and not self._poll.poll(0):
+            self._lose(f"the board has been silent for {self.silence_timeout:g} s")
 
     def check(self) -> bool:
         """Take in what has arrived, and say whether the connection still stands."""
         with self._lock:
             for _ in range(64):
-                if not self._usable() or not self._move(0):
+                if not self._usable() or self._poller or not self._move(self._events(0)):
                     break
             return not self.lost
 
@@ -148,21 +177,24 @@ class Connection:
             self._lose("a transfer was interrupted")
         return not self.lost
 
-    def _move(self, timeout: float) -> bool:
-        if self._outbox.waiting:
-            self._poll.register(self._outbox.fd, select.POLLOUT)
-            try:
-                events = self._poll.poll(timeout * 1000)
-            finally:
-                self._poll.unregister(self._outbox.fd)
-        else:
-            events = self._poll.poll(timeout * 1000)
+    def _events(self, timeout: float) -> _Events:
+        if not self._outbox.waiting:
+            return self._poll.poll(timeout * 1000)
+        self._poll.register(self._outbox.fd, select.POLLOUT)
+        try:
+            return self._poll.poll(timeout * 1000)
+        finally:
+            self._poll.unregister(self._outbox.fd)
+
+    def _move(self, events: _Events) -> bool:
         self._moving = True
         for fd, _ in events:
             if fd == self._outbox.fd:
                 self._outbox.flush()
                 continue
             data = os.read(fd, frames.READ_SIZE)
+            if fd == self._wakeup[0]:
+                continue
             if fd == self._stderr:
                 self.stderr.add(data)
                 if not data:
@@ -170,7 +202,7 @@ class Connection:
             elif not data:
                 self._lose("the connection ended", patience=1)
             else:
-                self._heard = True
+                self._heard = time.monotonic()
                 try:
                     self.on_data(data)
                 except WireError as error:
@@ -209,6 +241,9 @@ class Connection:
             return
         self.lost = reason
         self._outbox.waiting.clear()
+        self._changed.notify_all()
+        for fd in self._wakeup:
+            os.close(fd)
         process = self.process
         assert process.stdin and process.stdout and process.stderr
         with suppress(OSError):

@@ -13,6 +13,8 @@ from pytest_npu.errors import UsageError
 Array = NDArray[Any]
 Details = list[dict[str, Any]]
 Kernels = Literal["default", "reference", "builtin"]
+#: The dynamic loader and the C library read these only when a process starts.
+_LOADER_PREFIXES = ("LD_", "DYLD_", "GLIBC_TUNABLES", "MALLOC_")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,11 @@ class LoadOptions:
         for key, value in self.env.items():
             if not key or "=" in str(key) or "\0" in f"{key}{value}":
                 raise UsageError(f"env cannot set {key!r} to {value!r}")
+
+    @property
+    def loader_variables(self) -> list[str]:
+        """The names in ``env`` that a fork would ignore, so that the model needs a new Python."""
+        return [name for name in map(str, self.env) if name.startswith(_LOADER_PREFIXES)]
 
     def to_record(self) -> dict[str, Any]:
         return {
