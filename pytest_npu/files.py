@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import codecs
 import os
+import re
 import secrets
 from pathlib import Path
 
@@ -12,22 +12,21 @@ from pytest_npu.errors import UsageError
 MIB = 1 << 20
 #: How a file starts that Git LFS has not fetched, and what to call it.
 LFS_MARK, LFS_POINTER = "version https://git-lfs", "a Git LFS pointer; run `git lfs pull`"
+#: A single NUL is padding, as in telnet's line ends or in UTF-16 without a byte order mark.
+#: A run of them is kept, so that a file with a zeroed block stays an error.
+_PADDING = re.compile(r"\0(?<!\0\0)(?!\0)")
 
 
 def decode(data: bytes) -> str:
-    """Decode text as editors and terminals save it: UTF-8 or UTF-16, with any line ends."""
-    head = data[:4096]
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        encoding = "utf-32"
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        encoding = "utf-16"
-    elif head[1::2].count(0) > len(head) // 3 > head[::2].count(0):
-        encoding = "utf-16-le"
-    elif head[::2].count(0) > len(head) // 3 > head[1::2].count(0):
-        encoding = "utf-16-be"
-    else:
-        encoding = "utf-8-sig"
-    return data.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")
+    """Decode UTF-8, or the UTF-16 that a byte order mark announces, and unify the line ends.
+
+    A byte that is not valid becomes U+FFFD. Nothing is guessed, since statistical detectors take
+    some short serial logs for Chinese UTF-16.
+    """
+    import webencodings
+
+    text = _PADDING.sub("", webencodings.decode(data, "utf-8")[0])
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_bytes(path: Path, what: str, limit: int) -> bytes:
