@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from pytest_npu.board.probe import read_conditions
-from pytest_npu.checks.blame import Blame, blame, blame_for
+from pytest_npu.checks.blame import Blame, blame_for, compare_and_blame
 from pytest_npu.checks.delegation import Delegation, measure_delegation
 from pytest_npu.checks.latency import Latency, measure_latency
 from pytest_npu.checks.parity import InferenceAudit, Parity, compare
@@ -358,11 +358,12 @@ class NpuInterpreter(BoardInterpreter):
         __tracebackhide__ = True
         use = self._board.watch.use(self)
         with self._checking():
-            culprit = blame(self._subject(), **self._located(inputs=inputs, **options))
+            arguments = self._located(inputs=inputs, **options)
+            parity, culprit = compare_and_blame(self._subject(), **arguments)
+        use.add_parity(parity)
         if culprit is None:
             return None
         use.blame = culprit
-        use.add_parity(culprit.parity)
         handed = self._unread(culprit.message, culprit.parity, "assert npu.blame() is None")
         handed.read = tests_for_none(sys._getframe(1))
         return handed.hand_over(culprit)

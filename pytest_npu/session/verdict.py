@@ -237,6 +237,9 @@ def record(board: Board, evidence: Evidence, error: BaseException | None) -> dic
     if error is None:
         # The graph has cleared what a log only suggests.
         seen = [f for f in seen if is_proof(f) or f.severity != "error" or f.id == "unrecognised"]
+        if uses and all(use.npu.delegation.ratio is not None for use in uses):
+            # A log counts the nodes of a converted file, which says little about the source.
+            seen = [f for f in seen if not (f.id == "low-delegation" and f.suspected)]
         seen += filter(None, map(_passed_over, uses))
     elif any(finding.id in ABOUT_DELEGATION for finding in raised):
         # The graph has given the cause, where a log can only guess at it.

@@ -211,3 +211,9 @@ def test_the_wait_for_a_busy_board_has_an_end(monkeypatch):
             lease.begin("test", patience=1)
         with pytest.raises(LabError, match=r"stayed busy for 60 s \(--npu-wait\)"):
             lease.begin("test")
+
+
+def test_a_logs_guess_at_the_share_gives_way_to_the_measured_one(board):
+    board.interpreter(DIGITS)
+    guess = Finding("low-delegation", "warning", "most nodes stay on the CPU", suspected=True)
+    assert verdict.record(board, Evidence(Logs("", "", ""), (guess,)), None)["findings"] == []
