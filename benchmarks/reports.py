@@ -11,9 +11,9 @@ from benchmarks.measure import Result, in_turns, mean_of_ten, scaling
 from fixtures import runs
 from pytest_npu.report import output, terminal
 from pytest_npu.report.baseline import Baseline
-from pytest_npu.report.compare import Limits
+from pytest_npu.report.compare import LatencyLimits
 from pytest_npu.report.diff import diff
-from pytest_npu.report.record import Run
+from pytest_npu.report.record import RunRecord
 
 
 def _processor_seconds(folder: Path, tests: int, operators: int) -> float:
@@ -32,7 +32,7 @@ def _processor_seconds(folder: Path, tests: int, operators: int) -> float:
     list(terminal.summary(run))
     for suffix in ("json", "html", "md"):
         output.write_report(run, folder / f"run.{suffix}")
-    diff(run, Run.load(folder / "run.json"), Limits())
+    diff(run, RunRecord.load(folder / "run.json"), LatencyLimits())
     return time.process_time() - start
 
 

@@ -9,20 +9,17 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from pytest_npu.errors import UsageError
 from pytest_npu.plugin import options
 from pytest_npu.report import junit, output, tables, terminal
-from pytest_npu.report.baseline import Baseline, left_to_others
-from pytest_npu.report.record import Board, Run
+from pytest_npu.report.baseline import Baseline, deferred_regressions
+from pytest_npu.report.record import BoardRecord, RunRecord
 from pytest_npu.report.recorder import Recorder
 from pytest_npu.report.wording import one_line
-
-if TYPE_CHECKING:
-    from _pytest.terminal import TerminalReporter
 
 _ROWS_UNLESS_VERBOSE = 50
 _UNGATED = (
@@ -35,6 +32,8 @@ _RUN_NO_TEST = ("collectonly", "setuponly", "showfixtures", "show_fixtures_per_t
 
 
 class Reporter:
+    """The pytest hooks that record a run and write its summary, reports and baseline."""
+
     def __init__(
         self,
         config: pytest.Config,
@@ -46,9 +45,7 @@ class Reporter:
         self._config = config
         self._reports = list(dict.fromkeys(reports))
         self._update = update_baseline
-        self._baseline: Baseline | None = None
-        if baseline is not None:
-            self._baseline = Baseline.load(baseline, missing_ok=update_baseline)
+        self._baseline = Baseline.load(baseline, missing_ok=update_baseline) if baseline else None
         for path in self._reports:
             output.check_report_path(path)
             if self._baseline and path.resolve() == self._baseline.path.resolve():
@@ -61,7 +58,7 @@ class Reporter:
         self._recorder = Recorder()
         self._started = datetime.now(UTC).isoformat(timespec="seconds"), time.monotonic()
         self._began = False
-        self._run: Run | None = None
+        self._run: RunRecord | None = None
         self._notes: list[terminal.Line] = []
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
@@ -85,7 +82,7 @@ class Reporter:
             if not any(self._config.getoption(name, False) for name in _RUN_NO_TEST):
                 self._finish(session)
 
-    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         most = None if self._config.get_verbosity() > 0 else _ROWS_UNLESS_VERBOSE
         lines = [*(terminal.summary(self._run, most) if self._run else ()), *self._notes]
         if lines:
@@ -127,9 +124,9 @@ class Reporter:
         from pytest_npu.plugin.boards import Boards
 
         profiles = (kind.request.profile for kind in Boards.of(self._config).name2kind.values())
-        return [Board(profile=p.name, simulated=p.simulated).kind for p in profiles]
+        return [BoardRecord(profile=p.name, simulated=p.simulated).kind for p in profiles]
 
-    def _add_to_junit(self, run: Run) -> None:
+    def _add_to_junit(self, run: RunRecord) -> None:
         """pytest wrote its file before the verdict was known, so it writes the file again."""
         for plugin in self._config.pluginmanager.get_plugins():
             if hasattr(type(plugin), "add_global_property"):
@@ -138,16 +135,16 @@ class Reporter:
                     writer.add_global_property(name, value)
                 writer.pytest_sessionfinish()
 
-    def _fail_if_unreported(self, run: Run, session: pytest.Session) -> None:
+    def _fail_if_unreported(self, run: RunRecord, session: pytest.Session) -> None:
         """A delegation test that was to fail for a regression may have been skipped or xfailed."""
-        for finding in () if session.exitstatus else left_to_others(run):
+        for finding in () if session.exitstatus else deferred_regressions(run):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
             told = f"The run fails, though no test did: {finding.cause} ({finding.evidence})"
             self._notes.append((one_line(told), "red"))
 
     def _with_baseline(
-        self, run: Run, baseline: Baseline, session: pytest.Session, gave_up: bool
-    ) -> Run:
+        self, run: RunRecord, baseline: Baseline, session: pytest.Session, gave_up: bool
+    ) -> RunRecord:
         run = baseline.annotate(run, self._gone_test(run, gave_up))
         assert run.baseline
         path = os.path.relpath(baseline.path, self._config.invocation_params.dir)
@@ -159,11 +156,14 @@ class Reporter:
                 use["missing"] = tuple(key for key in run.baseline.missing if key not in stored)
         return run.model_copy(update={"baseline": run.baseline.model_copy(update=use)})
 
-    def _fail_if_ungated(self, run: Run, baseline: Baseline, session: pytest.Session) -> None:
-        """A board that met none of its entries fails, unless the user chose to leave those out."""
+    def _fail_if_ungated(self, run: RunRecord, baseline: Baseline, session: pytest.Session) -> None:
+        """Fail the run if the baseline matches none of the tests that ran on some board.
+
+        That is allowed when the user selected only new tests, on a board that the baseline knows.
+        """
         use = run.baseline
         assert use
-        # Under a path, stale entries beside missing ones are a renamed file rather than new tests.
+        # A path selects tests too. But if entries went stale, the file was probably renamed.
         by_path = self._config.args_source == pytest.Config.ArgsSource.ARGS and not use.stale
         excused = baseline.kinds if use.not_run and (self._selects() or by_path) else ()
         if not session.exitstatus and any(kind not in excused for kind in tables.ungated(run)):
@@ -171,12 +171,15 @@ class Reporter:
             self._notes.append((_UNGATED, "red"))
 
     def _selects(self) -> bool:
-        config = self._config
-        by_option = any(config.getoption(name, None) for name in _SELECTORS)
-        return by_option or any("::" in arg for arg in config.args)
+        """Whether an option or a node id leaves out some tests of a file."""
+        by_option = any(self._config.getoption(name, None) for name in _SELECTORS)
+        return by_option or any("::" in arg for arg in self._config.args)
 
-    def _gone_test(self, run: Run, gave_up: bool) -> Callable[[str], bool]:
-        """A test is gone if its file is, or if all of its file ran without it."""
+    def _gone_test(self, run: RunRecord, gave_up: bool) -> Callable[[str], bool]:
+        """Make the function that says whether a test of the baseline no longer exists.
+
+        It does not if its file is missing, or if the whole file ran and the test was not in it.
+        """
         partial = self._selects() or gave_up or run.interrupted
         whole = {test.id.partition("::")[0] for test in run.tests if "::" in test.id}
         # A test that never reached a board has no key, so its parameters cannot be told apart.
@@ -192,7 +195,7 @@ class Reporter:
 
     @contextmanager
     def _writing(self, what: str, session: pytest.Session | None) -> Iterator[None]:
-        """One file that cannot be written costs no other, but it does fail a ``session``."""
+        """Note a failure to write and go on to the next file. Fail the ``session``, if given."""
         try:
             yield
         except (OSError, UsageError) as error:

@@ -1,4 +1,4 @@
-"""Baselines: the figures of a good run, kept in a file that is made to be committed."""
+"""Baselines: the figures of a good run, in a file that users commit."""
 
 from __future__ import annotations
 
@@ -13,8 +13,9 @@ from pydantic import Field
 from pytest_npu.errors import UsageError
 from pytest_npu.files import cache_dir, write_atomically
 from pytest_npu.findings import Finding
-from pytest_npu.report.compare import Limits, changes, figures_of, pair
-from pytest_npu.report.record import BaselineUse, Board, Entry, Figures, Graphs, Result, Run
+from pytest_npu.report import record
+from pytest_npu.report.compare import LatencyLimits, changes, figures_of, pair
+from pytest_npu.report.record import BoardRecord, Figures, RunRecord, TestRecord
 from pytest_npu.report.recorder import read_entry
 from pytest_npu.report.stored import BASELINE
 from pytest_npu.schema import Strict, validate
@@ -26,10 +27,12 @@ _FINDING_IDS = {
     "latency": "too-slow",
 }
 _ACCEPT = "If the change is meant, record it with --npu-update-baseline."
-_LEFT = "The model's delegation test fails for this."
+_DEFERRED = "The model's delegation test fails for this."
 
 
 class _Kind(Strict):
+    """What a baseline holds for one kind of board."""
+
     #: As of the last update.
     versions: dict[str, str] = Field(default_factory=dict)
     #: By test, then by model.
@@ -42,21 +45,23 @@ class _File(Strict):
 
 @dataclass(frozen=True)
 class Baseline:
+    """A baseline file, and the latency limits that a run applies to it."""
+
     path: Path
     kinds: dict[str, _Kind]
-    limits: Limits
+    limits: LatencyLimits
 
     @classmethod
     def load(
         cls,
         path: Path,
         *,
-        latency_percent: float = Limits.latency_percent,
-        latency_floor_ms: float = Limits.latency_floor_ms,
+        latency_percent: float = LatencyLimits.latency_percent,
+        latency_floor_ms: float = LatencyLimits.latency_floor_ms,
         missing_ok: bool = False,
     ) -> Baseline:
         """Read the file, or raise ``UsageError`` with its name and the cause."""
-        limits = Limits(latency_percent, latency_floor_ms)
+        limits = LatencyLimits(latency_percent, latency_floor_ms)
         if not os.path.exists(path):
             if missing_ok:
                 return cls(path, {}, limits)
@@ -64,29 +69,28 @@ class Baseline:
         stored = validate(_File, BASELINE.read(path), f"baseline {path} is damaged")
         return cls(path, stored.boards, limits)
 
-    def check(self, entry: Entry, siblings: Iterable[str] = ()) -> list[Finding]:
+    def check(self, entry: record.Entry, siblings: Iterable[str] = ()) -> list[Finding]:
         """Compare one test with its stored figures. A regression is a finding of severity error.
 
         ``siblings`` are the keys of the tests of the same file that this run has selected. All
         three tests that ``--npu-models`` makes of a model see a change of placement. Where the
         delegation test will fail for it, the other two only note it.
         """
-        graphs: Graphs = {}
+        graphs: record.Graphs = {}
         board, test = read_entry(entry, graphs)
         if board is None or test.conformance:
             return []
-        found = self._compare(board, test.key, now := figures_of(test.loaded_models, graphs))
+        now = figures_of(test, graphs)
+        found = self._compare(board, test.key, now)
         file, _, check = test.key.rpartition("::")
         owner = f"{file}::delegation"
         moves = {finding.cause for finding in found if finding.id == "low-delegation"}
         if moves and check in ("parity", "latency") and owner in siblings:
             moves &= {finding.cause for finding in self._compare(board, owner, now)}
-            return [
-                replace(f, severity="note", remedy=_LEFT) if f.cause in moves else f for f in found
-            ]
+            found = [_defer(finding) if finding.cause in moves else finding for finding in found]
         return found
 
-    def _compare(self, board: Board, key: str, now: dict[str, Figures]) -> list[Finding]:
+    def _compare(self, board: BoardRecord, key: str, now: dict[str, Figures]) -> list[Finding]:
         before = pair(self._entry(board.kind, key), now)
         versions = self.kinds[board.kind].versions if before else {}
         drift = [
@@ -97,21 +101,23 @@ class Baseline:
         found: list[Finding] = []
         for name, figures in now.items():
             if name in before:
-                found += self._findings(name, before[name], figures, drift)
+                edited = ["the file has changed"] * (before[name].sha256 != figures.sha256)
+                evidence = "; ".join([f"{name} in {self.path.name}", *edited, *drift])
+                found += self._findings(before[name], figures, evidence)
             else:
                 cause = f"{self.path.name} has no entry for {name} in this test on {board.kind}"
                 found.append(Finding("baseline-missing", "note", cause, f"Add {BASELINE.option}."))
         return found
 
-    def annotate(self, run: Run, is_gone: Callable[[str], bool]) -> Run:
+    def annotate(self, run: RunRecord, is_gone: Callable[[str], bool]) -> RunRecord:
         """Put the stored figures beside the run's, and list what is missing or stale.
 
         ``is_gone`` says whether a test that did not run has ceased to exist.
         """
         tests, missing, compared = [], [], 0
         for test in run.tests:
-            if _belongs(test) and (kind := run.kind(test)):
-                now = figures_of(test.loaded_models, run.graphs)
+            if test.has_figures and (kind := run.kind(test)):
+                now = figures_of(test, run.graphs)
                 before = pair(self._entry(kind, test.key), now)
                 compared += bool(before)
                 missing += [f"{kind}: {test.key}"] * (len(before) < len(now))
@@ -131,7 +137,7 @@ class Baseline:
                     stale.append(f"{kind}: {key}")
                 elif same is None:
                     not_run += 1
-        use = BaselineUse(
+        use = record.BaselineRecord(
             path=str(self.path),
             compared=compared,
             missing=tuple(missing),
@@ -140,11 +146,11 @@ class Baseline:
         )
         return run.model_copy(update={"tests": tuple(tests), "baseline": use})
 
-    def update(self, run: Run) -> int:
+    def update(self, run: RunRecord) -> int:
         """Store the tests that passed, keep all other entries, and say how many were stored."""
         from filelock import FileLock
 
-        passed = [test for test in run.tests if _is_good(test) and _belongs(test)]
+        passed = [test for test in run.tests if _passed_fully(test) and test.has_figures]
         if not passed:
             return 0
         # Runs on other boards may be updating the same file, so it is read again under a lock.
@@ -155,8 +161,7 @@ class Baseline:
                 board = run.boards[test.board or ""]
                 kind = kinds.setdefault(board.kind, _Kind())
                 kind.versions.update(board.facts)
-                figures = figures_of(test.loaded_models, run.graphs)
-                kind.tests[test.key] = dict(sorted(figures.items()))
+                kind.tests[test.key] = dict(sorted(figures_of(test, run.graphs).items()))
             boards = {
                 name: {part: dict(sorted(values.items())) for part, values in kind.items()}
                 for name, kind in sorted(
@@ -169,11 +174,7 @@ class Baseline:
     def _entry(self, kind: str, key: str) -> dict[str, Figures]:
         return self.kinds[kind].tests.get(key, {}) if kind in self.kinds else {}
 
-    def _findings(
-        self, name: str, old: Figures, new: Figures, drift: list[str]
-    ) -> Iterator[Finding]:
-        edited = ["the file has changed"] * (old.sha256 != new.sha256)
-        evidence = "; ".join([f"{name} in {self.path.name}", *edited, *drift])
+    def _findings(self, old: Figures, new: Figures, evidence: str) -> Iterator[Finding]:
         for change in changes(old, new, self.limits):
             cause = f"against the baseline, {change.text}"
             if change.trend == "worse":
@@ -184,17 +185,16 @@ class Baseline:
                 yield Finding("baseline-missing", "note", cause, "", evidence)
 
 
-def left_to_others(run: Run) -> list[Finding]:
+def _defer(finding: Finding) -> Finding:
+    return replace(finding, severity="note", remedy=_DEFERRED)
+
+
+def deferred_regressions(run: RunRecord) -> list[Finding]:
     """The regressions that tests only noted, since a delegation test was to fail for them."""
-    return list(dict.fromkeys(f for t in run.tests for f in t.findings if f.remedy == _LEFT))
+    return list(dict.fromkeys(f for t in run.tests for f in t.findings if f.remedy == _DEFERRED))
 
 
-def _is_good(test: Result) -> bool:
-    """A test can pass with a comparison that did not, and that is no standard to hold others to."""
+def _passed_fully(test: TestRecord) -> bool:
+    """Whether the test passed, and so did every parity comparison that it made."""
     compared = (model.parity.status for model in test.models if model.parity)
     return test.outcome == "passed" and all(status == "passed" for status in compared)
-
-
-def _belongs(test: Result) -> bool:
-    """Conformance cases have their own file of expected failures."""
-    return bool(test.board and test.loaded_models) and test.conformance is None

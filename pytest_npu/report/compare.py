@@ -8,20 +8,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_npu.errors import UsageError
-from pytest_npu.report.record import Figures, Graphs, ModelRun, Operator
+from pytest_npu.report.record import Figures, Graphs, ModelRecord, OperatorRecord, TestRecord
 from pytest_npu.report.wording import listed, milliseconds, of_limit
 from pytest_npu.text import count
 
-#: An error is beyond noise when it grows by this factor and by this share of its limit.
+#: A parity error has regressed when it grows both by this factor and by this share of its limit.
 ERROR_FACTOR = 1.5
 ERROR_FLOOR = 0.1
-#: The floor for other inputs or weights, across which a healthy NPU's error moves more.
+#: The share to use when the inputs or weights changed, since a healthy NPU's error then moves more.
 ERROR_FLOOR_OTHER_INPUTS = 0.4
 
 
 @dataclass(frozen=True)
-class Limits:
-    """How much a median may rise, beyond the measured spread."""
+class LatencyLimits:
+    """How much a median latency may rise, on top of the noise of the timing."""
 
     latency_percent: float = 20.0
     latency_floor_ms: float = 1.0
@@ -34,28 +34,30 @@ class Limits:
 
 @dataclass(frozen=True)
 class Change:
+    """One difference between two runs."""
+
     #: One of ``diff._TOPICS``, such as ``parity`` or ``latency``.
     topic: str
     #: ``worse``, ``unsure`` or ``better``.
     trend: str
     text: str
-    #: Orders changes of one topic.
+    #: How large the change is, for sorting the changes of one topic.
     size: float = 0
 
 
-def figures_of(models: Sequence[ModelRun], graphs: Graphs) -> dict[str, Figures]:
-    """By model name, in order; a second model of one name is ``NAME #2``."""
+def figures_of(test: TestRecord, graphs: Graphs) -> dict[str, Figures]:
+    """The figures of each model that a test loaded. A second model of one name is ``NAME #2``."""
     found: dict[str, Figures] = {}
-    for model in models:
+    for model in test.loaded_models:
         name, number = model.name, 1
         while name in found:
             number += 1
             name = f"{model.name} #{number}"
-        found[name] = _figures(model, graphs)
+        found[name] = model_figures(model, graphs)
     return found
 
 
-def _figures(model: ModelRun, graphs: Graphs) -> Figures:
+def model_figures(model: ModelRecord, graphs: Graphs) -> Figures:
     values: dict[str, object] = {"sha256": model.sha256[:16]}
     if placed := model.delegation:
         values |= placed.model_dump(include={"npu_ops", "total_ops", "ratio", "partitions"})
@@ -77,7 +79,7 @@ def _figures(model: ModelRun, graphs: Graphs) -> Figures:
     )
 
 
-def _off_npu(operators: Sequence[Operator]) -> dict[str, str]:
+def _off_npu(operators: Sequence[OperatorRecord]) -> dict[str, str]:
     name2positions: dict[str, list[str]] = {}
     for op in operators:
         if op.place != "npu":
@@ -86,7 +88,7 @@ def _off_npu(operators: Sequence[Operator]) -> dict[str, str]:
 
 
 def pair(old: Mapping[str, Figures], new: Mapping[str, Figures]) -> dict[str, Figures]:
-    """The old figures for each new model: by name, by content, or as the only one left."""
+    """Match each new model with an old one: by name, else by digest, else if only one is left."""
     left = dict(old)
     found = {name: left.pop(name) for name in new if name in left}
     for name in [name for name in new if name not in found]:
@@ -98,8 +100,8 @@ def pair(old: Mapping[str, Figures], new: Mapping[str, Figures]) -> dict[str, Fi
     return found
 
 
-def changes(old: Figures, new: Figures, limits: Limits) -> list[Change]:
-    """All that differs beyond noise."""
+def changes(old: Figures, new: Figures, limits: LatencyLimits) -> list[Change]:
+    """Every difference that is larger than noise."""
     placement = [*_operators(old, new), *_partitions(old, new)]
     return [*_parity(old, new), *placement, *_latency(old, new, limits)]
 
@@ -124,14 +126,14 @@ def _operators(old: Figures, new: Figures) -> Iterator[Change]:
             yield Change("operators", trend, text, number)
 
 
-def _off_count(figures: Figures) -> int:
-    return (figures.total_ops or 0) - (figures.npu_ops or 0)
-
-
 def _moved(before: Figures, after: Figures) -> tuple[int, list[str]]:
-    """What is off the NPU only ``after``. In an edited graph only the types can be compared."""
+    """Count and name the operators that were on the NPU ``before`` and are not ``after``.
+
+    If the graph was edited, positions mean nothing, so operators are counted by type.
+    """
     if before.off_npu is None or after.off_npu is None:
-        return _off_count(after) - _off_count(before), []
+        old, new = ((f.total_ops or 0) - (f.npu_ops or 0) for f in (before, after))
+        return new - old, []
     same = before.structure == after.structure
     number, names = 0, []
     for name, positions in after.off_npu.items():
@@ -145,7 +147,7 @@ def _moved(before: Figures, after: Figures) -> tuple[int, list[str]]:
 
 
 def _partitions(old: Figures, new: Figures) -> Iterator[Change]:
-    # From none to some, or back, is a move of operators and nothing more.
+    # A change to or from 0 partitions is already reported as operators that moved.
     if old.partitions and new.partitions and (more := new.partitions - old.partitions):
         trend, way = ("worse", "grew") if more > 0 else ("better", "fell")
         text = f"partitions {way} from {old.partitions} to {new.partitions}"
@@ -164,9 +166,7 @@ def _parity(old: Figures, new: Figures) -> Iterator[Change]:
         low, high = sorted((old.limit_used, new.limit_used))
         noise = ERROR_FLOOR if old.inputs_id == new.inputs_id else ERROR_FLOOR_OTHER_INPUTS
         if high > low * ERROR_FACTOR and size > noise:
-            trend, way = (
-                ("worse", "grew") if new.limit_used > old.limit_used else ("better", "fell")
-            )
+            trend, way = ("worse", "grew") if high == new.limit_used else ("better", "fell")
             span = f"from {of_limit(old.limit_used)} to {of_limit(new.limit_used)}"
             parts.append(f"error {way} {span} of its limit")
     if old.parity != new.parity:
@@ -177,7 +177,7 @@ def _parity(old: Figures, new: Figures) -> Iterator[Change]:
         yield Change("parity", trend, ": ".join(parts), size)
 
 
-def _latency(old: Figures, new: Figures, limits: Limits) -> Iterator[Change]:
+def _latency(old: Figures, new: Figures, limits: LatencyLimits) -> Iterator[Change]:
     if old.median_ms is None:
         return
     if new.median_ms is None:
@@ -188,7 +188,7 @@ def _latency(old: Figures, new: Figures, limits: Limits) -> Iterator[Change]:
     if high - low <= allowed:
         return
     rose = new.median_ms > old.median_ms
-    # Load on the board lifts the median but not the fastest run, so their gap is spread too.
+    # A busy board raises the median but not the fastest time, so their gap counts as noise.
     fastest = (new if rose else old).min_ms
     spread = max(old.spread_ms or 0, new.spread_ms or 0, high - (fastest or high))
     factor = f"{new.median_ms / old.median_ms:.2f}x, " if old.median_ms else ""

@@ -7,18 +7,20 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from pytest_npu.errors import UsageError
-from pytest_npu.report.compare import Change, Limits, changes, figures_of, pair
-from pytest_npu.report.record import Result, Run
+from pytest_npu.report.compare import Change, LatencyLimits, changes, figures_of, pair
+from pytest_npu.report.record import RunRecord, TestRecord
 from pytest_npu.report.wording import CASE_OUTCOMES, SIMULATED, case_outcome, listed, one_line
 from pytest_npu.text import count
 
 _TRENDS = {"worse": "Regressions", "unsure": "Not certain", "better": "Improvements"}
-#: Wrong answers come first. A failed test comes after the figures, which say why it failed.
+#: The order of the output. A failed test comes after the figures, which say why it failed.
 _TOPICS = ("conformance", "parity", "operators", "partitions", "latency", "outcome", "caveat")
 
 
 @dataclass(frozen=True)
-class Line:
+class DiffLine:
+    """A change, and the board, test and model that it concerns."""
+
     board: str
     test: str
     model: str | None
@@ -31,7 +33,9 @@ class Line:
 
 
 @dataclass(frozen=True)
-class Version:
+class VersionChange:
+    """A software version or a model file that differs between the two runs."""
+
     board: str
     name: str
     old: str | None
@@ -40,10 +44,12 @@ class Version:
 
 @dataclass(frozen=True)
 class Diff:
+    """All that differs between two runs."""
+
     compared: int
     simulated: bool
-    versions: list[Version]
-    lines: list[Line]
+    versions: list[VersionChange]
+    lines: list[DiffLine]
     #: ``BOARD: TEST`` of the tests that ran in one record only.
     removed: list[str]
     added: list[str]
@@ -63,7 +69,7 @@ class Diff:
         return "\n".join(map(one_line, self._text()))
 
     def _text(self) -> Iterator[str]:
-        # What many tests saw, such as one model's operators moving, is said once.
+        # A change that many tests saw, such as a model's operator moving, is printed once.
         groups: dict[str, dict[tuple[str, str, str], list[str]]] = {trend: {} for trend in _TRENDS}
         for line in self.lines:
             key = (line.board, line.model or "", line.change.text)
@@ -93,7 +99,7 @@ class Diff:
                 yield f"  {listed(keys, '; ')}"
 
 
-def diff(old: Run, new: Run, limits: Limits) -> Diff:
+def diff(old: RunRecord, new: RunRecord, limits: LatencyLimits) -> Diff:
     """Boards are paired by kind. Two records of one board each are paired whatever their kinds."""
     before, after = _by_kind(old), _by_kind(new)
     if len(before) == len(after) == 1:
@@ -106,47 +112,46 @@ def diff(old: Run, new: Run, limits: Limits) -> Diff:
         was, now = _facts(old, old_kind), _facts(new, new_kind)
         for fact in sorted(was.keys() | now.keys()):
             if was.get(fact) != now.get(fact):
-                versions.append(Version(name, fact, was.get(fact), now.get(fact)))
+                versions.append(VersionChange(name, fact, was.get(fact), now.get(fact)))
         timed_alike = old.simulated == new.simulated or old_kind == new_kind
         for key in sorted(before[old_kind].keys() & after[new_kind].keys()):
             a, b = before[old_kind].pop(key), after[new_kind].pop(key)
             compared += 1
-            lines += [Line(name, key, None, change) for change in _verdicts(a, b)]
-            lines += [Line(name, key, None, change) for change in _new_caveats(a, b)]
+            lines += [DiffLine(name, key, None, change) for change in _test_changes(a, b)]
             if a.conformance or b.conformance:
                 continue
-            figures = figures_of(b.loaded_models, new.graphs)
-            for model, earlier in pair(figures_of(a.loaded_models, old.graphs), figures).items():
-                if earlier.sha256 != figures[model].sha256:
-                    versions.append(Version(name, model, earlier.sha256, figures[model].sha256))
+            figures = figures_of(b, new.graphs)
+            for model, earlier in pair(figures_of(a, old.graphs), figures).items():
+                if earlier.sha256 != (digest := figures[model].sha256):
+                    versions.append(VersionChange(name, model, earlier.sha256, digest))
                 for change in changes(earlier, figures[model], limits):
                     if timed_alike or change.topic != "latency":
-                        lines.append(Line(name, key, model, change))
+                        lines.append(DiffLine(name, key, model, change))
     if not compared:
         raise UsageError("the records have no test in common on one kind of board")
-    # A test that died with its worker, or that the lab gave no board, names none.
+    # A test has no board in the record if its worker died or the lab could not give it one.
     boardless = {test.id: test for test in new.tests if test.board is None and test.red}
     for kind, left in before.items():
         for key in [key for key, test in left.items() if test.id in boardless]:
             a = left.pop(key)
             compared += 1
-            lines += [Line(kind, key, None, change) for change in _verdicts(a, boardless[a.id])]
+            lines += [DiffLine(kind, key, None, c) for c in _test_changes(a, boardless[a.id])]
     lines.sort(key=lambda line: line.rank)
     removed, added = ([f"{k}: {key}" for k in left for key in left[k]] for left in (before, after))
     simulated = old.simulated or new.simulated
     return Diff(compared, simulated, list(dict.fromkeys(versions)), lines, removed, added)
 
 
-def _by_kind(run: Run) -> dict[str, dict[str, Result]]:
-    found: dict[str, dict[str, Result]] = {}
+def _by_kind(run: RunRecord) -> dict[str, dict[str, TestRecord]]:
+    found: dict[str, dict[str, TestRecord]] = {}
     for test in run.tests:
         if (kind := run.kind(test)) and test.outcome not in ("skipped", "interrupted"):
             found.setdefault(kind, {})[test.key] = test
     return found
 
 
-def _facts(run: Run, kind: str) -> dict[str, str]:
-    """Where the units of a kind differ, all their values."""
+def _facts(run: RunRecord, kind: str) -> dict[str, str]:
+    """The versions of a kind of board. Where its units differ, they read ``A or B``."""
     found: dict[str, set[str]] = {}
     for board in run.boards.values():
         for name, value in board.facts.items() if board.kind == kind else ():
@@ -154,13 +159,11 @@ def _facts(run: Run, kind: str) -> dict[str, str]:
     return {name: " or ".join(sorted(values)) for name, values in found.items()}
 
 
-def _new_caveats(old: Result, new: Result) -> Iterator[Change]:
+def _test_changes(old: TestRecord, new: TestRecord) -> Iterator[Change]:
+    """The changes of the test itself, rather than of its models' figures."""
     for caveat in new.pass_caveats:
         if caveat not in old.pass_caveats:
             yield Change("caveat", "unsure", f"new caveat: {caveat}")
-
-
-def _verdicts(old: Result, new: Result) -> Iterator[Change]:
     if old.conformance and new.conformance and old.conformance.outcome != new.conformance.outcome:
         outcomes = old.conformance.outcome, new.conformance.outcome
         order = list(CASE_OUTCOMES)

@@ -13,18 +13,9 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
-from pytest_npu.report import picture, tables, wording
-from pytest_npu.report.compare import figures_of
-from pytest_npu.report.record import (
-    Case,
-    Graphs,
-    ModelRun,
-    Operator,
-    Result,
-    Run,
-    TensorError,
-    badness,
-)
+from pytest_npu.report import picture, record, tables, wording
+from pytest_npu.report.compare import model_figures
+from pytest_npu.report.record import OperatorRecord, RunRecord, TensorRecord, TestRecord
 from pytest_npu.text import count, percent, printable
 
 #: A browser slows down beyond this much log text. The worst tests' logs are shown first.
@@ -65,18 +56,18 @@ def _template() -> Template:
         "draw": picture.draw,
         "leftovers": _leftovers,
         "matrix": _matrix,
-        "along": _along,
+        "bar_length": _bar_length,
         "moved": _moved,
-        "telling": _telling,
+        "most_relevant": _most_relevant,
         "SIMULATED": wording.SIMULATED,
         "WIDTH": picture.WIDTH,
     }
     return environment.get_template("report.html")
 
 
-def render(run: Run) -> str:
+def render(run: RunRecord) -> str:
     script = (files(__package__) / "templates" / "report.js").read_text(encoding="utf-8")
-    tests = sorted(run.tests, key=lambda test: badness(test.outcome))
+    tests = sorted(run.tests, key=lambda test: record.badness(test.outcome))
     return _template().render(
         run=run,
         tests=tests,
@@ -93,17 +84,17 @@ def render(run: Run) -> str:
 
 
 def _shown(value: object) -> object:
-    """Escaping deals with markup; this deals with control characters."""
+    """Spell out control characters, which Jinja's escaping lets through."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def _along(value: float | None, *scale: float | None) -> str:
+def _bar_length(value: float | None, *scale: float | None) -> str:
     """Where ``value`` lies on a bar that has room for all of ``scale``, as a CSS length."""
     end = max(filter(None, scale), default=1)
     return f"{min((value or 0) / end, 1) * 100:.1f}%"
 
 
-def _with_logs(tests: Sequence[Result]) -> int:
+def _with_logs(tests: Sequence[TestRecord]) -> int:
     """How many of the first tests have room for their logs."""
     size = 0
     for number, test in enumerate(tests):
@@ -113,24 +104,24 @@ def _with_logs(tests: Sequence[Result]) -> int:
     return len(tests)
 
 
-def _moved(model: ModelRun, graphs: Graphs) -> set[str]:
+def _moved(model: record.ModelRecord, graphs: record.Graphs) -> set[str]:
     """The positions of the operators that were on the NPU in the baseline, and are not now."""
-    old, new = model.baseline, figures_of([model], graphs)[model.name]
+    old, new = model.baseline, model_figures(model, graphs)
     if old is None or old.structure != new.structure:
         return set()
     was, now = (set(" ".join((f.off_npu or {}).values()).split()) for f in (old, new))
     return now - was
 
 
-def _telling(tensors: Sequence[TensorError]) -> list[TensorError]:
-    """Those that failed, then outputs. Inner tensors that passed would bury both."""
+def _most_relevant(tensors: Sequence[TensorRecord]) -> list[TensorRecord]:
+    """The tensors to list: those that failed, then outputs. Other intermediate ones are many."""
     shown = [tensor for tensor in tensors if not tensor.passed or tensor.role != "waypoint"]
     return sorted(shown, key=lambda tensor: bool(tensor.passed))[:8]
 
 
-def _leftovers(operators: Sequence[Operator]) -> list[_Leftover]:
-    """The costliest first."""
-    groups: dict[tuple[str, str], list[Operator]] = {}
+def _leftovers(operators: Sequence[OperatorRecord]) -> list[_Leftover]:
+    """Group the operators that are not on the NPU, the group with the most MACs first."""
+    groups: dict[tuple[str, str], list[OperatorRecord]] = {}
     for op in operators:
         if op.place != "npu":
             reason = (op.reason or "not known") if op.place == "cpu" else "could not be inspected"
@@ -142,9 +133,9 @@ def _leftovers(operators: Sequence[Operator]) -> list[_Leftover]:
     return sorted(found, key=lambda group: -group.macs)
 
 
-def _matrix(support: tables.Support) -> tuple[list[str], dict[str, list[Counter[str]]]]:
+def _matrix(support: tables.SupportTable) -> tuple[list[str], dict[str, list[Counter[str]]]]:
     """The variants, and for each operator its outcomes under each of them."""
-    cases: list[Case] = [case for group in support.operator2cases.values() for case in group]
+    cases = [case for group in support.operator2cases.values() for case in group]
     variants = sorted({case.variant for case in cases})
     cells = {name: {v: Counter[str]() for v in variants} for name in sorted(support.operator2cases)}
     for case in cases:

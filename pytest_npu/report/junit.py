@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from pytest_npu.report.record import Entry, Run
+from pytest_npu.report.record import Entry, RunRecord
 from pytest_npu.report.tables import unused_notes
 from pytest_npu.report.wording import one_line
 
@@ -36,7 +36,7 @@ def properties(entry: Entry) -> list[tuple[str, str]]:
     return [(f"npu.{name}", _text(value)) for name, value in found if value not in (None, "")]
 
 
-def suite_properties(run: Run) -> list[tuple[str, str]]:
+def suite_properties(run: RunRecord) -> list[tuple[str, str]]:
     """The headline, and the boards on whose NPU nothing ran."""
     found = [("verdict", run.verdict), *_numbered("caveat", unused_notes(run))]
     return [(f"npu.{name}", _text(value)) for name, value in found]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from pytest_npu.findings import describe
 from pytest_npu.report import tables
-from pytest_npu.report.record import Result, Run
+from pytest_npu.report.record import RunRecord, TestRecord
 from pytest_npu.report.wording import SIMULATED, listed, one_line
 from pytest_npu.text import printable
 
@@ -21,7 +21,7 @@ _ICONS = {"passed": "✅", "failed": "❌", "error": "❌"}
 _PLAIN = re.compile(r"(?:[A-Za-z0-9 ,;%()/+-]|(?<=[A-Z0-9])_(?=[A-Z0-9])|(?<=[0-9])\.(?=[0-9]))*")
 
 
-def render(run: Run) -> str:
+def render(run: RunRecord) -> str:
     blocks, size = [], 0
     for block in _blocks(run):
         size += len(block) + 2
@@ -32,7 +32,7 @@ def render(run: Run) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _blocks(run: Run) -> Iterator[str]:
+def _blocks(run: RunRecord) -> Iterator[str]:
     yield f"## {_ICONS.get(run.verdict, '⚠️')} NPU tests: {run.verdict}"
     yield _text(", ".join(f"{n} {outcome}" for outcome, n in run.counts.items()) or "No test ran")
     if run.simulated:
@@ -65,8 +65,8 @@ def _blocks(run: Run) -> Iterator[str]:
         yield f"❌ {listed(ids, most=3)}\n\n{fence}text\n{message}\n{fence}"
 
 
-def _caveats(run: Run) -> Iterator[str]:
-    """The first few, each cut short, so that the tables and failures still fit."""
+def _caveats(run: RunRecord) -> Iterator[str]:
+    """List the first caveats, each cut short, so that the tables and failures still fit."""
     items = []
     for caveat, met in tables.caveats(run.tests).items():
         where = listed([_text(test.id) for test in met.values()], most=1)
@@ -81,7 +81,7 @@ def _cut(text: str, most: int) -> str:
     return text[:most] + " [...]" * (len(text) > most)
 
 
-def _message(test: Result) -> str:
+def _message(test: TestRecord) -> str:
     unsaid = [f for f in test.findings if f.severity == "error" and f.id not in test.message]
     message = printable("\n".join(filter(None, (test.message, describe("", (), unsaid)))))
     return _cut(message, _MAX_MESSAGE)
@@ -101,7 +101,7 @@ def _cell(text: str) -> str:
 
 
 def _text(text: str) -> str:
-    """Foreign text goes in a code span: escapes would not stop links, mentions and emoji."""
+    """Put users' text in a code span, since escapes would not stop links, mentions and emoji."""
     text = one_line(text)
     if _PLAIN.fullmatch(text):
         return text

@@ -9,25 +9,25 @@ from pathlib import Path
 from pytest_npu.errors import UsageError
 from pytest_npu.files import write_atomically
 from pytest_npu.report import markdown
-from pytest_npu.report.record import Run
+from pytest_npu.report.record import RunRecord
 
 
-def _html(run: Run) -> bytes:
+def _html(run: RunRecord) -> bytes:
     # Jinja takes long to import, and most runs write no HTML.
     from pytest_npu.report import html
 
     return html.render(run).encode()
 
 
-_RENDERERS: dict[str, Callable[[Run], bytes]] = {
-    ".json": Run.to_json,
+_RENDERERS: dict[str, Callable[[RunRecord], bytes]] = {
+    ".json": RunRecord.to_json,
     ".html": _html,
     ".md": lambda run: markdown.render(run).encode(),
 }
 
 
 def check_report_path(path: Path) -> None:
-    """Refuse before the run what would fail after it."""
+    """Refuse a path at the start, rather than fail to write it when the tests are over."""
     if path.suffix.lower() not in _RENDERERS:
         raise UsageError(f"report {path} must end in one of {', '.join(_RENDERERS)}")
     check_writable(path, "report")
@@ -41,10 +41,10 @@ def check_writable(path: Path, what: str) -> None:
         raise UsageError(f"cannot write {what} {path}: {folder} is not a writable folder")
 
 
-def write_report(run: Run, path: Path) -> None:
+def write_report(run: RunRecord, path: Path) -> None:
     write_atomically(path, _RENDERERS[path.suffix.lower()](run))
 
 
-def append_step_summary(run: Run, path: Path) -> None:
+def append_step_summary(run: RunRecord, path: Path) -> None:
     with open(path, "ab") as file:
         file.write(b"\n" + _RENDERERS[".md"](run))

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from pytest_npu.report.record import Operator
+from pytest_npu.report.record import OperatorRecord
 
 WIDTH = 1040
 #: Up to this many operators, each has its type written under it.
@@ -15,8 +15,10 @@ _MARGIN = 16
 
 
 @dataclass(frozen=True)
-class Node:
-    operator: Operator
+class PictureNode:
+    """The position and size of one operator in the picture."""
+
+    operator: OperatorRecord
     x: float
     y: float
     radius: float
@@ -24,16 +26,18 @@ class Node:
 
 @dataclass(frozen=True)
 class Picture:
+    """A laid-out graph, ready for the SVG template."""
+
     height: int
     labelled: bool
     #: From a node's centre down to its label.
     drop: float
-    nodes: list[Node]
+    nodes: list[PictureNode]
     #: SVG path data for every edge.
     edges: str
 
 
-def draw(operators: Sequence[Operator]) -> Picture:
+def draw(operators: Sequence[OperatorRecord]) -> Picture:
     """A node's area grows with its MACs, from a size that can still be seen."""
     labelled = len(operators) <= _LABELLED
     rows = math.ceil(len(operators) / (40 if labelled else 52)) or 1
@@ -49,7 +53,7 @@ def draw(operators: Sequence[Operator]) -> Picture:
         row, column = divmod(number, columns)
         area = least**2 + (largest**2 - least**2) * (op.macs / most)
         x, y = _MARGIN + step * (column + 0.5), top + row * pitch
-        nodes.append(Node(op, round(x, 1), round(y, 1), round(math.sqrt(area), 1)))
+        nodes.append(PictureNode(op, round(x, 1), round(y, 1), round(math.sqrt(area), 1)))
     by_position = {(node.operator.subgraph, node.operator.index): node for node in nodes}
     edges = (
         _edge(source, node, step, top, _MARGIN + step * columns)
@@ -62,7 +66,7 @@ def draw(operators: Sequence[Operator]) -> Picture:
     )
 
 
-def _edge(a: Node, b: Node, step: float, rise: float, right: float) -> str:
+def _edge(a: PictureNode, b: PictureNode, step: float, rise: float, right: float) -> str:
     """A line to the next operator, an arc over others, or two stubs when it changes rows."""
     if a.y == b.y:
         if abs(b.x - a.x) < 1.5 * step:

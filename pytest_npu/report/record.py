@@ -1,4 +1,4 @@
-"""The run record. Every report is rendered from it; docs/ci.md describes the file."""
+"""The run record. Every report is rendered from it; docs/file-formats.md describes it."""
 
 from __future__ import annotations
 
@@ -27,29 +27,33 @@ _DERIVED = ("verdict", "npu_unused")
 
 
 class _Part(BaseModel):
-    """Keys that no report reads are kept, so a check may record more without a new version."""
+    """A part of the record. It keeps unknown keys, so adding one needs no new format version."""
 
     model_config = ConfigDict(frozen=True, extra="allow", allow_inf_nan=False)
 
 
-class Board(_Part):
+class BoardRecord(_Part):
+    """A board's identity and software versions."""
+
     profile: str
     simulated: bool = False
     versions: dict[str, str] = Field(default_factory=dict)
 
     @property
     def kind(self) -> str:
-        """Its key in a baseline, which a simulated board never shares with a real one."""
+        """The board's key in a baseline. A simulated board's differs from a real one's."""
         return self.profile + (" (SIMULATED)" if self.simulated else "")
 
     @property
     def facts(self) -> dict[str, str]:
-        """All that it said about itself."""
+        """Every name and version that the board reported."""
         said = {**(self.model_extra or {}), **self.versions}
         return {name: value for name, value in said.items() if value and isinstance(value, str)}
 
 
-class Operator(_Part):
+class OperatorRecord(_Part):
+    """One operator of a model, and where it ran."""
+
     subgraph: Count = 0
     index: Count
     name: str
@@ -66,10 +70,12 @@ class Operator(_Part):
         return f"{self.subgraph}:{self.index}" if self.subgraph else str(self.index)
 
 
-Graphs = dict[str, tuple[Operator, ...]]
+Graphs = dict[str, tuple[OperatorRecord, ...]]
 
 
-class Delegation(_Part):
+class DelegationRecord(_Part):
+    """How much of a model ran on the NPU."""
+
     npu_ops: Count | None = None
     total_ops: Count | None = None
     ratio: Share | None = None
@@ -80,7 +86,9 @@ class Delegation(_Part):
     graph: str | None = None
 
 
-class TensorError(_Part):
+class TensorRecord(_Part):
+    """How far one of the NPU's tensors was from the CPU's."""
+
     name: str
     role: str = "output"
     passed: bool | None = None
@@ -90,7 +98,9 @@ class TensorError(_Part):
     snr_db: float | None = None
 
 
-class Parity(_Part):
+class ParityRecord(_Part):
+    """The result of comparing a model on the NPU with the CPU."""
+
     status: Status
     summary: str = ""
     message: str = ""
@@ -98,19 +108,25 @@ class Parity(_Part):
     limit_used: Size | None = None
     #: A digest of the inputs and the reference.
     inputs_id: str | None = None
-    tensors: tuple[TensorError, ...] = ()
+    tensors: tuple[TensorRecord, ...] = ()
 
 
-class Blame(_Part):
+class BlameRecord(_Part):
+    """Which operator caused a parity failure."""
+
     message: str = ""
 
 
-class Conditions(_Part):
+class ConditionsRecord(_Part):
+    """The state of the board while a model was timed."""
+
     temperature_c: float | None = None
     governor: str | None = None
 
 
-class Latency(_Part):
+class LatencyRecord(_Part):
+    """How long a model's inferences took."""
+
     median_ms: Size
     first_ms: Size | None = None
     min_ms: Size | None = None
@@ -118,7 +134,7 @@ class Latency(_Part):
     spread_ms: Size | None = None
     cpu_median_ms: Size | None = None
     speedup: Size | None = None
-    conditions: Conditions | None = None
+    conditions: ConditionsRecord | None = None
 
 
 _Positions = Annotated[str, Field(pattern=r"^([0-9]+:)?[0-9]+( ([0-9]+:)?[0-9]+)*$")]
@@ -128,7 +144,7 @@ class Figures(Strict):
     """What is compared between two runs of a model. A baseline stores these."""
 
     sha256: str | None = None
-    #: A digest of the operator types in order. While it holds, positions can be compared.
+    #: A digest of the operator types in order. If it is unchanged, positions can be compared.
     structure: str | None = None
     npu_ops: Count | None = None
     total_ops: Count | None = None
@@ -147,11 +163,13 @@ class Figures(Strict):
     governor: str | None = None
 
 
-class File(_Part):
+class FileRecord(_Part):
+    """The model file that the board loaded."""
+
     sha256: str
 
 
-class ModelRun(_Part):
+class ModelRecord(_Part):
     """One model that one test loaded, or tried to load."""
 
     name: str
@@ -159,14 +177,14 @@ class ModelRun(_Part):
     loaded: bool = True
     #: An inference succeeded and the NPU had a part in it. Older records do not say.
     ran_on_npu: bool | None = None
-    #: What was loaded, which differs if the plugin converted the model.
-    ran: File | None = None
+    #: The file that was loaded. It differs from the given one if the plugin converted the model.
+    ran: FileRecord | None = None
     source: str | None = None
     num_threads: int | None = None
-    delegation: Delegation | None = None
-    parity: Parity | None = None
-    blame: Blame | None = None
-    latency: Latency | None = None
+    delegation: DelegationRecord | None = None
+    parity: ParityRecord | None = None
+    blame: BlameRecord | None = None
+    latency: LatencyRecord | None = None
     kernel_evidence: tuple[str, ...] = ()
     baseline: Figures | None = None
 
@@ -175,7 +193,7 @@ class ModelRun(_Part):
         return self.ran is not None and self.ran.sha256 != self.sha256
 
 
-class Case(_Part):
+class CaseRecord(_Part):
     """A case of the conformance suite."""
 
     case: str = ""
@@ -186,8 +204,8 @@ class Case(_Part):
     expected: str | None = None
 
 
-class Result(_Part):
-    """One test."""
+class TestRecord(_Part):
+    """The outcome of one test, and all that it measured."""
 
     id: str = ""
     #: The id without the board's parameter.
@@ -204,8 +222,8 @@ class Result(_Part):
     #: What the test did not prove, as sentences.
     caveats: tuple[str, ...] = ()
     logs: dict[str, str | None] = Field(default_factory=dict)
-    conformance: Case | None = None
-    models: tuple[ModelRun, ...] = ()
+    conformance: CaseRecord | None = None
+    models: tuple[ModelRecord, ...] = ()
 
     @property
     def red(self) -> bool:
@@ -217,8 +235,13 @@ class Result(_Part):
         return self.caveats if self.outcome in ("passed", "xpassed") else ()
 
     @property
-    def loaded_models(self) -> list[ModelRun]:
+    def loaded_models(self) -> list[ModelRecord]:
         return [model for model in self.models if model.loaded]
+
+    @property
+    def has_figures(self) -> bool:
+        """Whether a baseline covers the test. Conformance cases have a file of their own."""
+        return bool(self.board and self.loaded_models) and self.conformance is None
 
     @property
     def used_npu(self) -> bool:
@@ -227,8 +250,8 @@ class Result(_Part):
         return any(model.ran_on_npu is not False for model in self.loaded_models)
 
 
-class BaselineUse(_Part):
-    """How the run stood to its baseline. Lists hold ``BOARD: TEST``."""
+class BaselineRecord(_Part):
+    """How the run used its baseline. Tests are listed as ``BOARD: TEST``."""
 
     path: str
     compared: Count = 0
@@ -239,7 +262,9 @@ class BaselineUse(_Part):
     updated: Count | None = None
 
 
-class Run(_Part):
+class RunRecord(_Part):
+    """One pytest run: its boards, its tests, and the graphs of their models."""
+
     pytest_npu: str = ""
     started: str = ""
     seconds: Size = 0
@@ -248,14 +273,14 @@ class Run(_Part):
     #: The kinds of board that the run was asked to use. Older records do not say.
     named: tuple[str, ...] = ()
     #: By kind; units of one kind whose versions differ are ``KIND #2`` and so on.
-    boards: dict[str, Board] = Field(default_factory=dict)
-    baseline: BaselineUse | None = None
+    boards: dict[str, BoardRecord] = Field(default_factory=dict)
+    baseline: BaselineRecord | None = None
     #: Sorted by id.
-    tests: tuple[Result, ...] = ()
+    tests: tuple[TestRecord, ...] = ()
     graphs: Graphs = Field(default_factory=dict)
 
     @model_validator(mode="after")
-    def _references_hold(self) -> Self:
+    def _check_references(self) -> Self:
         for test in self.tests:
             if test.board is not None and test.board not in self.boards:
                 raise ValueError(f"test {test.id!r} names a board that is not in the record")
@@ -266,14 +291,14 @@ class Run(_Part):
         return self
 
     @classmethod
-    def load(cls, path: Path) -> Run:
+    def load(cls, path: Path) -> RunRecord:
         stored = {key: value for key, value in RUN.read(path).items() if key not in _DERIVED}
         return validate(cls, stored, f"run record {path} is damaged")
 
     def to_json(self) -> bytes:
         return RUN.dump({key: getattr(self, key) for key in _DERIVED} | self.model_dump(), None)
 
-    def kind(self, test: Result) -> str | None:
+    def kind(self, test: TestRecord) -> str | None:
         """The kind of board that a test ran on."""
         return None if test.board is None else self.boards[test.board].kind
 
@@ -284,8 +309,7 @@ class Run(_Part):
     @property
     def counts(self) -> dict[str, int]:
         """Tests by outcome, worst first."""
-        found = Counter(test.outcome for test in self.tests)
-        return {outcome: found[outcome] for outcome in sorted(found, key=badness)}
+        return Counter(sorted((test.outcome for test in self.tests), key=badness))
 
     @property
     def npu_unused(self) -> list[str]:
@@ -308,6 +332,9 @@ class Run(_Part):
         if self.npu_unused or any(test.pass_caveats for test in self.tests):
             return "passed, with caveats"
         return "passed"
+
+
+Run = RunRecord
 
 
 def badness(outcome: str) -> int:

@@ -7,19 +7,21 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from pytest_npu.report.record import Board, Entry, Graphs, Operator, Result, Run, badness
+from pytest_npu.report import record
+from pytest_npu.report.record import BoardRecord, Entry, Graphs, RunRecord, TestRecord
 from pytest_npu.text import shortened
 
 
-def read_entry(entry: Entry, graphs: Graphs) -> tuple[Board | None, Result]:
-    """Type what the plugin gathered about a test. Its placements are added to ``graphs``."""
+def read_entry(entry: Entry, graphs: Graphs) -> tuple[BoardRecord | None, TestRecord]:
+    """Validate what the plugin gathered about a test. Its operators are moved to ``graphs``."""
     models = [
         {**model, "delegation": _without_graph(model.get("delegation"), graphs)}
         for model in entry.get("models") or ()
     ]
     logs = {name: shortened(text) for name, text in (entry.get("logs") or {}).items() if text}
-    board = Board.model_validate(entry["board"]) if entry.get("board") else None
-    return board, Result.model_validate({**entry, "board": None, "models": models, "logs": logs})
+    board = BoardRecord.model_validate(entry["board"]) if entry.get("board") else None
+    test = {**entry, "board": None, "models": models, "logs": logs}
+    return board, TestRecord.model_validate(test)
 
 
 def _without_graph(delegation: dict[str, Any] | None, graphs: Graphs) -> dict[str, Any] | None:
@@ -30,10 +32,8 @@ def _without_graph(delegation: dict[str, Any] | None, graphs: Graphs) -> dict[st
     key = hashlib.sha256(json.dumps([operators, left], sort_keys=True).encode()).hexdigest()[:16]
     if key not in graphs:
         reasons = {(op["subgraph"], op["index"]): op["reason"] for op in left}
-        graphs[key] = tuple(
-            Operator.model_validate({"reason": reasons.get((op["subgraph"], op["index"])), **op})
-            for op in operators
-        )
+        rows = ({"reason": reasons.get((op["subgraph"], op["index"])), **op} for op in operators)
+        graphs[key] = tuple(map(record.OperatorRecord.model_validate, rows))
     return {**rest, "graph": key}
 
 
@@ -45,11 +45,13 @@ class _Attempt:
     ended: bool = False
     seconds: float = 0
     message: str = ""
-    board: Board | None = None
-    result: Result | None = None
+    board: BoardRecord | None = None
+    result: TestRecord | None = None
 
 
 class Recorder:
+    """Collects pytest's reports of each test, and makes the run record from them."""
+
     def __init__(self) -> None:
         self._id2attempt: dict[str, _Attempt] = {}
         self._graphs: Graphs = {}
@@ -63,11 +65,11 @@ class Recorder:
         message: str = "",
         entry: Entry | None = None,
     ) -> None:
-        """Note a phase. A second ``setup`` starts another attempt, and the last one counts."""
+        """Record a phase of a test. Each ``setup`` starts an attempt; only the last is kept."""
         attempt = self._id2attempt.get(test_id)
         if attempt is None or phase == "setup":
             attempt = self._id2attempt[test_id] = _Attempt(attempt.number + 1 if attempt else 1)
-        attempt.outcome = min(attempt.outcome, outcome, key=badness)
+        attempt.outcome = min(attempt.outcome, outcome, key=record.badness)
         attempt.called |= phase == "call"
         attempt.ended |= phase == "teardown"
         attempt.seconds += max(seconds, 0)
@@ -77,9 +79,9 @@ class Recorder:
             attempt.board = board or attempt.board
             attempt.result = _joined(attempt.result, result) if attempt.result else result
 
-    def finish(self, **about: Any) -> Run:
+    def finish(self, **about: Any) -> RunRecord:
         """The record. It does not depend on the order in which the tests ended."""
-        boards: dict[str, Board] = {}
+        boards: dict[str, BoardRecord] = {}
         tests = []
         for test_id, attempt in sorted(self._id2attempt.items()):
             unfinished = attempt.outcome == "passed" and not (attempt.called and attempt.ended)
@@ -89,16 +91,17 @@ class Recorder:
                 "seconds": round(attempt.seconds, 3),
                 "attempts": attempt.number,
                 "message": attempt.message,
-                "board": attempt.board and _enter(attempt.board, boards),
+                "board": attempt.board and _board_key(attempt.board, boards),
             }
-            tests.append((attempt.result or Result(key=test_id)).model_copy(update=known))
+            tests.append((attempt.result or TestRecord(key=test_id)).model_copy(update=known))
         used = {m.delegation.graph for test in tests for m in test.models if m.delegation}
         graphs = {key: self._graphs[key] for key in sorted(self._graphs) if key in used}
-        return Run(boards=dict(sorted(boards.items())), tests=tuple(tests), graphs=graphs, **about)
+        boards = dict(sorted(boards.items()))
+        return RunRecord(boards=boards, tests=tuple(tests), graphs=graphs, **about)
 
 
-def _joined(first: Result, later: Result) -> Result:
-    """A teardown adds to what the call found."""
+def _joined(first: TestRecord, later: TestRecord) -> TestRecord:
+    """Add the entry of a later phase, such as the teardown, to that of the call."""
     logs = dict(first.logs)
     for name, text in later.logs.items():
         earlier, text = logs.get(name) or "", text or ""
@@ -114,8 +117,12 @@ def _joined(first: Result, later: Result) -> Result:
     return first.model_copy(update=both)
 
 
-def _enter(board: Board, boards: dict[str, Board]) -> str:
-    """Find or add a board. One that had not yet named its runtime is still the same board."""
+def _board_key(board: BoardRecord, boards: dict[str, BoardRecord]) -> str:
+    """Return the key of ``board`` in ``boards``, adding it if it is new.
+
+    Boards of one kind share a key unless a version differs. A version that one of them has not
+    reported yet, such as its runtime's, is no difference.
+    """
     name, number, facts = board.kind, 1, board.facts
     while name in boards:
         known = boards[name].facts

@@ -15,8 +15,8 @@ _CONFLICT = re.compile(r"^(<{7}|={7}|>{7}|\|{7})( |$)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
-class Format:
-    """A kind of file. ``mark`` and ``version`` are its first two keys."""
+class FileFormat:
+    """A kind of file. ``mark`` is the value of its ``format`` key."""
 
     mark: str
     version: int
@@ -26,7 +26,7 @@ class Format:
     max_bytes: int
 
     def read(self, path: Path) -> dict[str, Any]:
-        """The file's other keys, or ``UsageError`` with the file and the cause."""
+        """Return the file's content without ``format`` and ``version``, or raise ``UsageError``."""
         text = read_text(path, self.noun, self.max_bytes)
         try:
             return self._parse(text)
@@ -65,12 +65,12 @@ class Format:
         return dict(data)
 
 
-RUN = Format("pytest-npu-run", 1, "run record", "--npu-report FILE.json", 512 * MIB)
-BASELINE = Format("pytest-npu-baseline", 1, "baseline", "--npu-update-baseline", 64 * MIB)
+RUN = FileFormat("pytest-npu-run", 1, "run record", "--npu-report FILE.json", 512 * MIB)
+BASELINE = FileFormat("pytest-npu-baseline", 1, "baseline", "--npu-update-baseline", 64 * MIB)
 
 
 class _Refused(Exception):
-    """The end of a sentence that starts with the file."""
+    """Why a file is refused. ``FileFormat.read`` puts the file's name before the message."""
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -7,26 +7,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from pytest_npu.findings import Finding
-from pytest_npu.report import wording
-from pytest_npu.report.record import Case, Delegation, ModelRun, Parity, Result, Run, badness
+from pytest_npu.report import record, wording
+from pytest_npu.report.record import ModelRecord, RunRecord, TestRecord, badness
 from pytest_npu.stacks.kernel import shows_work
 from pytest_npu.text import count, percent
 
 MODEL_HEADS = ("model", "NPU ops", "MACs", "parts", "parity", "latency", "vs CPU", "tests")
 #: The outcomes that have a column even when no case met them.
 _USUAL_OUTCOMES = ("npu-right", "cpu", "npu-wrong", "crash")
-#: Makes foreign text safe inside a sentence.
+#: Escapes a name that goes into a sentence, for Markdown.
 Quote = Callable[[str], str]
 _PARITY_RANK = {"failed": 2, "inconclusive": 1}
 
 
 @dataclass
 class ModelRow:
-    """One model on one board. Where its tests disagree, the worst figure stands."""
+    """One model on one board. If several tests loaded it, the row shows the worst figures."""
 
-    board: str
-    tests: dict[str, Result] = field(default_factory=dict)
-    loads: list[ModelRun] = field(default_factory=list)
+    tests: dict[str, TestRecord] = field(default_factory=dict)
+    loads: list[ModelRecord] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -37,16 +36,20 @@ class ModelRow:
         return any(load.loaded for load in self.loads)
 
     @property
-    def placed(self) -> ModelRun:
-        def ratio(load: ModelRun) -> float:
-            known = load.delegation.ratio if load.delegation else None
-            return 2 if known is None else known
+    def placed(self) -> ModelRecord:
+        """The load with the smallest known share of its operators on the NPU."""
 
-        return min(self.loads, key=lambda load: (not load.loaded, ratio(load)))
+        def rank(load: ModelRecord) -> tuple[bool, float]:
+            ratio = load.delegation.ratio if load.delegation else None
+            return not load.loaded, 2 if ratio is None else ratio
+
+        return min(self.loads, key=rank)
 
     @property
-    def checked(self) -> ModelRun:
-        def rank(load: ModelRun) -> tuple[int, float]:
+    def checked(self) -> ModelRecord:
+        """The load with the worst parity."""
+
+        def rank(load: ModelRecord) -> tuple[int, float]:
             if load.parity is None:
                 return -1, 0
             return _PARITY_RANK.get(load.parity.status, 0), load.parity.limit_used or 0
@@ -54,12 +57,13 @@ class ModelRow:
         return max(self.loads, key=rank)
 
     @property
-    def timed(self) -> ModelRun:
+    def timed(self) -> ModelRecord:
+        """The slowest load."""
         return max(self.loads, key=lambda load: load.latency.median_ms if load.latency else -1)
 
     @property
     def kernel_evidence(self) -> tuple[str, ...]:
-        """The strongest that any of its tests saw."""
+        """The best evidence from the kernel that any test of this model saw."""
         seen = (load.kernel_evidence for load in self.loads)
         return max(seen, key=lambda lines: (any(map(shows_work, lines)), bool(lines)))
 
@@ -80,24 +84,21 @@ class ModelRow:
     def verdict(self) -> str:
         """The worst outcome of its tests, or ``doubtful`` for a pass that proves less."""
         parity = self.checked.parity
-        doubts = (
-            parity and parity.status != "passed",
-            any(test.caveats for test in self.tests.values()),
-            not self.loaded,
-        )
-        return "doubtful" if self.outcome == "passed" and any(doubts) else self.outcome
+        weak = (parity and parity.status != "passed") or any(t.caveats for t in self.tests.values())
+        doubtful = self.outcome == "passed" and (weak or not self.loaded)
+        return "doubtful" if doubtful else self.outcome
 
     @property
     def tally(self) -> str:
-        found = Counter(test.outcome for test in self.tests.values())
-        return ", ".join(f"{found[outcome]} {outcome}" for outcome in sorted(found, key=badness))
+        found = Counter(sorted((test.outcome for test in self.tests.values()), key=badness))
+        return ", ".join(f"{number} {outcome}" for outcome, number in found.items())
 
     @property
     def cells(self) -> tuple[str, ...]:
-        """Under ``MODEL_HEADS``."""
+        """The row's text, one cell for each of ``MODEL_HEADS``."""
         if not self.loaded:
             return (self.name, "did not load", *"-----", self.tally)
-        placed = self.placed.delegation or Delegation()
+        placed = self.placed.delegation or record.DelegationRecord()
         parity, latency = self.checked.parity, self.timed.latency
         share = "unknown" if placed.ratio is None else percent(placed.ratio)
         if placed.npu_ops is not None:
@@ -114,27 +115,26 @@ class ModelRow:
         )
 
 
-def _parity_cell(parity: Parity) -> str:
+def _parity_cell(parity: record.ParityRecord) -> str:
     word = {"passed": "ok", "failed": "FAILED"}.get(parity.status)
     if word and parity.limit_used is not None:
         return f"{word}, {wording.of_limit(parity.limit_used)} of limit"
     return word or parity.status
 
 
-def model_rows(run: Run) -> dict[str, list[ModelRow]]:
-    """By board, the models with a failed test first."""
-    rows: dict[tuple[str, str, str, bool], ModelRow] = {}
+def model_rows(run: RunRecord) -> dict[str, list[ModelRow]]:
+    """The rows of each board. Models with a failed test come first."""
+    board2rows: dict[str, dict[tuple[str, str, bool], ModelRow]] = {}
     for test in run.tests:
         for model in test.models if test.board and not test.conformance else ():
-            board = test.board or ""
-            key = (board, model.name, model.sha256, model.converted)
-            row = rows.setdefault(key, ModelRow(board))
+            rows = board2rows.setdefault(test.board or "", {})
+            row = rows.setdefault((model.name, model.sha256, model.converted), ModelRow())
             row.tests[test.id] = test
             row.loads.append(model)
-    by_board: dict[str, list[ModelRow]] = {}
-    for row in sorted(rows.values(), key=lambda row: (row.board, badness(row.outcome), row.name)):
-        by_board.setdefault(row.board, []).append(row)
-    return by_board
+    return {
+        board: sorted(rows.values(), key=lambda row: (badness(row.outcome), row.name))
+        for board, rows in sorted(board2rows.items())
+    }
 
 
 def kernel_note(rows: Sequence[ModelRow], quote: Quote = str) -> str:
@@ -150,14 +150,14 @@ def kernel_note(rows: Sequence[ModelRow], quote: Quote = str) -> str:
 
 
 @dataclass
-class Support:
-    """The conformance cases of one board."""
+class SupportTable:
+    """The conformance cases of one board, counted by operator and outcome."""
 
-    operator2cases: dict[str, list[Case]] = field(default_factory=dict)
+    operator2cases: dict[str, list[record.CaseRecord]] = field(default_factory=dict)
 
     @property
     def outcomes(self) -> list[str]:
-        """The four usual ones, best first, then any other that was met."""
+        """The table's columns: the four usual outcomes, then any other that a case had."""
         met = {case.outcome for cases in self.operator2cases.values() for case in cases}
         return [*_USUAL_OUTCOMES, *sorted(met.difference(_USUAL_OUTCOMES))]
 
@@ -168,7 +168,7 @@ class Support:
 
     @property
     def rows(self) -> list[tuple[str, ...]]:
-        """Under ``heads``, with the totals last."""
+        """One row for each operator, then the totals."""
         outcomes, rows, total = self.outcomes, [], Counter[str]()
         for operator, cases in sorted(self.operator2cases.items()):
             found = Counter(case.outcome for case in cases)
@@ -181,19 +181,19 @@ class Support:
         return [*rows, (f"all {count(total.total(), 'case')}", *totals, "")]
 
 
-def support(run: Run) -> dict[str, Support]:
-    """By board."""
-    found: dict[str, Support] = {}
+def support(run: RunRecord) -> dict[str, SupportTable]:
+    """The conformance table of each board."""
+    found: dict[str, SupportTable] = {}
     for test in run.tests:
         if test.board and (case := test.conformance):
-            table = found.setdefault(test.board, Support())
+            table = found.setdefault(test.board, SupportTable())
             table.operator2cases.setdefault(case.operator, []).append(case)
     return dict(sorted(found.items()))
 
 
-def causes(tests: Sequence[Result]) -> list[tuple[Finding, dict[int, Result]]]:
-    """Each error and then each warning once, with the tests that met it, by their index."""
-    found: dict[tuple[str, str], tuple[Finding, dict[int, Result]]] = {}
+def causes(tests: Sequence[TestRecord]) -> list[tuple[Finding, dict[int, TestRecord]]]:
+    """List each error and then each warning once, with its tests keyed by their index."""
+    found: dict[tuple[str, str], tuple[Finding, dict[int, TestRecord]]] = {}
     for severity in ("error", "warning"):
         for number, test in enumerate(tests):
             expected = test.outcome == "xfailed" or (test.conformance and not test.red)
@@ -203,16 +203,16 @@ def causes(tests: Sequence[Result]) -> list[tuple[Finding, dict[int, Result]]]:
     return list(found.values())
 
 
-def caveats(tests: Sequence[Result]) -> dict[str, dict[int, Result]]:
-    """Each caveat once, with the tests that passed with it, by their index."""
-    found: dict[str, dict[int, Result]] = {}
+def caveats(tests: Sequence[TestRecord]) -> dict[str, dict[int, TestRecord]]:
+    """List each caveat once, with the tests that passed with it keyed by their index."""
+    found: dict[str, dict[int, TestRecord]] = {}
     for number, test in enumerate(tests):
         for caveat in test.pass_caveats:
             found.setdefault(caveat, {})[number] = test
     return found
 
 
-def unused_notes(run: Run, quote: Quote = str) -> list[str]:
+def unused_notes(run: RunRecord, quote: Quote = str) -> list[str]:
     """A sentence for each named board on whose NPU no model ran."""
     reached = {board.kind for board in run.boards.values()}
     return [
@@ -222,18 +222,17 @@ def unused_notes(run: Run, quote: Quote = str) -> list[str]:
     ]
 
 
-def ungated(run: Run) -> list[str]:
+def ungated(run: RunRecord) -> list[str]:
     """The kinds of board on which tests loaded models, and none had an entry in the baseline."""
-    kind2gated: dict[str, bool] = {}
-    for test in run.tests if run.baseline and run.baseline.updated is None else ():
-        if test.loaded_models and not test.conformance and (kind := run.kind(test)):
-            gated = any(model.baseline for model in test.models)
-            kind2gated[kind] = kind2gated.get(kind, False) or gated
-    return sorted(kind for kind, gated in kind2gated.items() if not gated)
+    if not run.baseline or run.baseline.updated is not None:
+        return []
+    gated = {run.kind(test) for test in run.tests if any(model.baseline for model in test.models)}
+    kinds = {run.kind(test) for test in run.tests if test.has_figures}
+    return sorted(filter(None, kinds - gated))
 
 
-def baseline_notes(run: Run, most: int | None, quote: Quote = str) -> list[str]:
-    """Sentences on how the run stood to its baseline. The first is the overview."""
+def baseline_notes(run: RunRecord, most: int | None, quote: Quote = str) -> list[str]:
+    """Sentences on how the run used its baseline: an overview, then any warnings."""
     use = run.baseline
     if use is None:
         return []

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from pytest_npu.report import tables
-from pytest_npu.report.record import Run
+from pytest_npu.report.record import RunRecord
 from pytest_npu.report.wording import SIMULATED, listed, one_line
 
 #: A line, and its style: ``bold``, a colour, or nothing.
@@ -14,8 +14,8 @@ Line = tuple[str, str]
 _COLOURS = {"passed": "green", "failed": "red", "error": "red"}
 
 
-def summary(run: Run, most: int | None = None) -> Iterator[Line]:
-    """A row for each of at most ``most`` models a board, then the notes and caveats."""
+def summary(run: RunRecord, most: int | None = None) -> Iterator[Line]:
+    """The tables of each board, then notes and caveats. ``most`` limits each list's length."""
     models, support = tables.model_rows(run), tables.support(run)
     for board in sorted({*models, *support}):
         yield one_line(board).replace("SIMULATED", SIMULATED), "bold"
@@ -31,15 +31,12 @@ def summary(run: Run, most: int | None = None) -> Iterator[Line]:
             yield from ((line, "") for line in _aligned([table.heads, *table.rows]))
     for number, note in enumerate(tables.baseline_notes(run, most and 3)):
         yield one_line(note), "yellow" if number else ""
-    # Nothing else shows what was found in a test that passed.
-    quiet = [test for test in run.tests if test.outcome == "passed"]
-    for finding, met in tables.causes(quiet)[:most]:
-        where = listed([test.id for test in met.values()], most=1)
-        yield one_line(f"{finding.severity}: {finding.id}: {finding.cause} ({where})"), "yellow"
-    caveats = list(tables.caveats(run.tests).items())
-    for caveat, met in caveats[:most]:
-        where = listed([test.id for test in met.values()], most=1)
-        yield one_line(f"caveat: {caveat} ({where})"), "yellow"
+    # pytest prints the findings of a failed test, but not of one that passed.
+    passed = [test for test in run.tests if test.outcome == "passed"]
+    findings = [(f"{f.severity}: {f.id}: {f.cause}", met) for f, met in tables.causes(passed)]
+    caveats = [(f"caveat: {text}", met) for text, met in tables.caveats(run.tests).items()]
+    for text, met in findings[:most] + caveats[:most]:
+        yield one_line(f"{text} ({listed([test.id for test in met.values()], most=1)})"), "yellow"
     if most and len(caveats) > most:
         yield f"and {len(caveats) - most} more; -v shows all", "yellow"
     yield from ((one_line(note), "yellow") for note in tables.unused_notes(run))

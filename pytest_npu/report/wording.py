@@ -1,4 +1,4 @@
-"""Figures in words, the same in every report."""
+"""How figures are formatted, the same in every report."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def times(factor: float) -> str:
 
 
 def of_limit(error: float) -> str:
-    """An error, which is kept as a share of its limit."""
+    """Format a parity error, given as a share of its limit."""
     return f"{error:.0%}"
 
 

@@ -16,7 +16,7 @@ from pytest_npu.cli import main
 from pytest_npu.errors import UsageError
 from pytest_npu.plugin.reporter import Reporter
 from pytest_npu.report.baseline import Baseline
-from pytest_npu.report.record import Run
+from pytest_npu.report.record import RunRecord
 
 SUITE = ("--board=sim-imx95", "--npu-models=models/*.tflite")
 GATE = "--npu-baseline=baseline.json"
@@ -32,7 +32,7 @@ def test_{}(npu_interpreter):
 
 
 def record():
-    return Run.load(Path("out/run.json"))
+    return RunRecord.load(Path("out/run.json"))
 
 
 def test_a_baseline_passes_again_and_names_each_regression(workspace, capsys):

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fixtures.runs import board, delegation, entry, finding, model, nasty_run, run
-from pytest_npu.report.record import Run
+from pytest_npu.report.record import RunRecord
 from pytest_npu.report.recorder import Recorder
 from pytest_npu.text import MAX_TEXT
 
@@ -83,7 +83,7 @@ def test_a_flood_of_output_keeps_its_start_and_end():
 def test_a_record_survives_its_file(tmp_path):
     record, path = nasty_run(), tmp_path / "run.json"
     path.write_bytes(record.to_json())
-    assert Run.load(path) == record
+    assert RunRecord.load(path) == record
 
 
 def test_figures_that_no_report_reads_are_kept():

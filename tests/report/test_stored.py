@@ -12,12 +12,12 @@ from fixtures.runs import entry, run
 from pytest_npu.errors import UsageError
 from pytest_npu.report import html, markdown, terminal
 from pytest_npu.report.baseline import Baseline
-from pytest_npu.report.compare import Limits
+from pytest_npu.report.compare import LatencyLimits
 from pytest_npu.report.diff import diff
-from pytest_npu.report.record import Run
+from pytest_npu.report.record import RunRecord
 from pytest_npu.report.stored import BASELINE
 
-LOADERS = {"baseline": lambda path: Baseline.load(path).kinds, "run": Run.load}
+LOADERS = {"baseline": lambda path: Baseline.load(path).kinds, "run": RunRecord.load}
 
 
 @pytest.fixture(scope="module")
@@ -86,13 +86,13 @@ def test_a_file_saved_on_windows_reads_the_same(texts, path, kind, encoding):
 def test_files_of_version_1_stay_readable():
     """The samples are from a real run. Add new ones for a new version; never change these."""
     samples = Path(__file__).parent / "samples"
-    record = Run.load(samples / "run-v1.json")
+    record = RunRecord.load(samples / "run-v1.json")
     noted = Baseline.load(samples / "baseline-v1.json").annotate(record, is_gone=bool)
     assert (noted.baseline.compared, noted.baseline.missing, record.verdict) == (3, (), "failed")
     (now,) = noted.tests[0].models
     assert (now.delegation.npu_ops, now.baseline.npu_ops) == (10, 11)
     assert "FULLY_CONNECTED #10" in html.render(record)
-    assert not diff(record, record, Limits()).regressed
+    assert not diff(record, record, LatencyLimits()).regressed
 
 
 def slots(value):
@@ -111,13 +111,13 @@ def use(kind, path):
             baseline.check(entry())
             record = baseline.annotate(run(entry()), is_gone=bool)
         else:
-            record = Run.load(path)
+            record = RunRecord.load(path)
     except UsageError as error:
         assert path.name in str(error)
         return
     with contextlib.suppress(UsageError):
-        diff(record, run(entry()), Limits()).to_text().encode()
-        diff(run(entry()), record, Limits()).to_text().encode()
+        diff(record, run(entry()), LatencyLimits()).to_text().encode()
+        diff(run(entry()), record, LatencyLimits()).to_text().encode()
     "".join(line for line, _ in terminal.summary(record)).encode()
     assert record.verdict in markdown.render(record).encode().decode()
     assert record.verdict in html.render(record).encode().decode()
