@@ -69,6 +69,10 @@ def model_figures(model: ModelRecord, graphs: Graphs) -> Figures:
             values["off_npu"] = _off_npu(operators)
     if parity := model.parity:
         values |= parity.model_dump(include={"limit_used", "inputs_id"}) | {"parity": parity.status}
+        # Baselines of version 1 leave out an error that was excused as built-up rounding.
+        if parity.status == "passed" and (parity.limit_used or 0) > 1:
+            shares = (tensor.limit_used or 0 for tensor in parity.tensors)
+            values["limit_used"] = max((share for share in shares if share <= 1), default=1.0)
     if latency := model.latency:
         values |= latency.model_dump(include={"median_ms", "min_ms", "spread_ms"})
         values["num_threads"] = model.num_threads

@@ -243,6 +243,16 @@ def test_a_move_is_left_only_to_a_delegation_test_that_will_fail_for_it(
     ]
 
 
+def test_an_excused_error_is_no_regression_but_growth_beside_it_is(record):
+    def excused(other):
+        tensors = [{"name": "a", "limit_used": 1.4}, {"name": "b", "limit_used": other}]
+        return entry(KEY, model(parity={**parity(1.4), "tensors": tensors}))
+
+    baseline = record(entry(KEY, model(parity=parity(0.6))))
+    assert baseline.check(excused(0.6)) == []
+    assert [found.id for found in baseline.check(excused(0.95))] == ["parity-mismatch"]
+
+
 def test_a_missing_file_is_an_error(path):
     with pytest.raises(UsageError, match=r"baseline\.json does not exist; --npu-update-baseline"):
         Baseline.load(path)
