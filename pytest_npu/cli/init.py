@@ -24,6 +24,7 @@ from pytest_npu.text import count
 _NOT_SEARCHED = {"node_modules", "site-packages", "__pycache__"}
 _ENVIRONMENT_MARKS = {"pyvenv.cfg", "conda-meta"}
 _FIRST_BOARD = "sim-imx95"
+_SKIPPED = "not quantized"
 
 _TEST = '''\
 """Each model must run on the board's NPU, and give the CPU's answers."""
@@ -38,6 +39,7 @@ MODELS = [
 ]
 
 
+# by="macs" weighs operators by their work: a healthy model may leave many cheap ones on the CPU.
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.requires_delegation(min_ratio=0.9, by="macs")
 def test_model(npu_interpreter, remoteproc, model):
@@ -49,7 +51,7 @@ _SETTINGS = """\
 # For `pytest --npu-models GLOB`, which needs no test code.
 [tool.pytest-npu]
 min_ratio = 0.9
-by = "macs"
+by = "macs"  # Weigh operators by their work.
 # max_ms = 20
 # inputs = "samples/{stem}.npz"
 """
@@ -136,16 +138,19 @@ def _read_models(root: Path) -> Iterator[_Found]:
         yield _Found(name, True, compiler.stack, source.path if source else None)
 
 
+def _is_skipped(model: _Found, models: list[_Found]) -> bool:
+    """A float model beside quantized ones is most likely what they were made from."""
+    return not model.quantized and any(other.quantized for other in models)
+
+
 def _test(models: list[_Found], depth: int) -> bytes:
-    # A float model beside quantized ones is most likely what they were made from.
-    skip_float = any(model.quantized for model in models)
     lines = []
     for model in models:
         entry = _quoted(model.path) if model.path.isprintable() else repr(model.path)
         if model.stack:
             entry = f'pytest.param({entry}, marks=pytest.mark.only_on("{model.stack}"))'
-        elif skip_float and not model.quantized:
-            entry = f'pytest.param({entry}, marks=pytest.mark.skip(reason="not quantized"))'
+        elif _is_skipped(model, models):
+            entry = f'pytest.param({entry}, marks=pytest.mark.skip(reason="{_SKIPPED}"))'
         lines.append(f"    {entry},")
     return _TEST.format(depth=depth - 1, models="\n".join(lines)).encode()
 
@@ -155,9 +160,9 @@ def _settings(path: Path, models: list[_Found]) -> bytes | None:
     old = read_bytes(path, "settings file", 16 * MIB) if os.path.lexists(path) else b""
     added = ("\n" if old.endswith(b"\n") else "\n\n") * bool(old) + _SETTINGS
     for model in models:
-        if model.stack and model.path.isprintable():
-            pattern = _quoted(glob.escape(model.path))
-            added += f'\n[tool.pytest-npu.models.{pattern}]\nonly_on = "{model.stack}"\n'
+        if (model.stack or _is_skipped(model, models)) and model.path.isprintable():
+            setting = f'only_on = "{model.stack}"' if model.stack else f'skip = "{_SKIPPED}"'
+            added += f"\n[tool.pytest-npu.models.{_quoted(glob.escape(model.path))}]\n{setting}\n"
     new = old + added.replace("\n", "\r\n" if b"\r\n" in old else "\n").encode()
     try:
         if "pytest-npu" in tomllib.loads(decode(old)).get("tool", ()):

@@ -53,7 +53,12 @@ def test_converted_and_float_models_are_marked(pytester, public_model):
         ("resnet8_float.tflite", "skip"),
     ]
     table = tomllib.loads(Path("pyproject.toml").read_text())["tool"]["pytest-npu"]
-    assert table["models"] == {"face_detection_ptq_vela.tflite": {"only_on": "ethos-u"}}
+    assert table["models"] == {
+        "face_detection_ptq_vela.tflite": {"only_on": "ethos-u"},
+        "resnet8_float.tflite": {"skip": "not quantized"},
+    }
+    result = pytester.runpytest_subprocess("--board=sim-imx95", "--npu-models=res*", "-k", "resnet")
+    result.assert_outcomes(skipped=4, deselected=1)
 
 
 @pytest.mark.parametrize(
