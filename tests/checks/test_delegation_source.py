@@ -4,15 +4,18 @@ import shutil
 from itertools import groupby
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fixtures.sketch import measured, partition, sketch
-from pytest_npu.checks.delegation import resolve_source
+from fixtures.sketch import MICROCODE, measured, partition, sketch
+from pytest_npu.checks.delegation import judge_delegation, measure_delegation, resolve_source
 from pytest_npu.errors import ModelError
 from pytest_npu.model import Model
+from pytest_npu.model.build import GraphBuilder
 from pytest_npu.sim import converter as stand_in
+from pytest_npu.stacks import get_stack
 
 SOURCE = sketch(
     "a = FULLY_CONNECTED(x); b:10 = FULLY_CONNECTED(a); c:10 = TANH(b); "
@@ -111,12 +114,86 @@ def test_other_weights_fit():
 
 
 @pytest.mark.parametrize(
-    "name", ["m_vela", "m_neutron", "m_converted", "m_edgetpu", "m_neutron_imx95", "m.vela"]
+    "name",
+    [
+        *("m_vela", "m_neutron", "m_converted", "m_edgetpu", "m_neutron_imx95", "m.vela"),
+        *("m_imx95", "m_imx952", "m.imx95", "m_npu", "m_nxp", "m_imx95_neutron"),
+    ],
 )
 def test_the_source_is_found_beside_the_file(tmp_path, name):
     (tmp_path / "m.tflite").write_bytes(SOURCE.data)
     (tmp_path / f"{name}.tflite").write_bytes(CONVERTED.data)
     assert measured(Model.load(tmp_path / f"{name}.tflite")).npu_ops == 4
+
+
+def test_ultralytics_file_finds_its_int8_source_and_not_the_float_one(tmp_path):
+    files = {"m": sketch("y = TANH(x)", "float32"), "m_int8": SOURCE, "m_nxp": CONVERTED}
+    for name, model in files.items():
+        (tmp_path / f"{name}.tflite").write_bytes(model.data)
+    assert measured(Model.load(tmp_path / "m_nxp.tflite")).source.endswith("m_int8.tflite")
+
+
+def test_the_real_imx95_detector_finds_its_source_and_has_a_reason_for_everything(shared):
+    found = measured(Model.load(shared("field/models/yolov8n-int8.imx95.tflite")))
+    assert found.summary == "224 of 256 operators (88%), 99.99% of MACs, 1 partition"
+    for op in found.cpu_ops:
+        assert ("layout" if op.name in ("TRANSPOSE", "RESHAPE") else "boxes") in op.reason
+
+
+@pytest.mark.parametrize(("units", "reason"), [(1, "boxes"), (64, "not known")])
+def test_joined_grids_are_box_decoding_unless_a_layer_follows(units, reason):
+    graph, details = GraphBuilder(), {"dtype": "int8", "scale": 0.1}
+    maps = [graph.tensor((1, side, side, 16), **details) for side in (4, 2)]
+    code = graph.constant(np.frombuffer(MICROCODE, "uint8"), name="NeutronMicrocode")
+    graph.op("NeutronGraph", [graph.input((1, 8), **details), code], maps, custom=b"")
+    rows = [graph.tensor((1, anchors, 16), **details) for anchors in (16, 4)]
+    for grid, flat in zip(maps, rows, strict=True):
+        graph.op("RESHAPE", [grid, graph.constant(np.int32(graph.shape(flat)))], [flat])
+    joined, result = (graph.tensor((1, 20, width), **details) for width in (16, units))
+    graph.op("CONCATENATION", rows, [joined])
+    graph.op("FULLY_CONNECTED", [joined, graph.constant(np.ones((units, 16), "int8"))], [result])
+    reasons = {op.name: op.reason for op in measured(graph.build([result], "m.tflite")).cpu_ops}
+    assert "layout" in reasons["RESHAPE"]
+    assert reason in reasons["CONCATENATION"]
+    assert reason in reasons["FULLY_CONNECTED"]
+
+
+def test_a_file_converted_here_that_cannot_be_traced_has_an_unknown_share():
+    rewritten = sketch("b:10 = NPU(x); c:10 = TANH(b); e:10 = NPU(c); y:10 = LOGISTIC(e)")
+    found = measure_delegation(rewritten, SOURCE, get_stack("neutron"), loaded=False)
+    assert (found.ratio, found.uses_npu, len(found.cpu_ops)) == (None, True, 2)
+    assert found.caveats[0].startswith("share unknown: the converter's changes to source.tflite")
+    judge_delegation(found)
+    with pytest.raises(AssertionError, match="delegation-unknown") as error:
+        judge_delegation(found, min_ratio=0.1)
+    assert "source=" not in str(error.value)
+
+
+LOG = "NeutronDelegate delegate: 4 nodes delegated out of 6 nodes with 2 partitions."
+BOTH_NODES = [partition(CONVERTED, "x", "b"), partition(CONVERTED, "c", "e")]
+
+
+@pytest.mark.parametrize(
+    ("model", "source", "evidence", "caveats"),
+    [
+        (CONVERTED, SOURCE, {"nodes": BOTH_NODES}, []),
+        (CONVERTED, SOURCE, {"loaded": False}, []),
+        (CONVERTED, None, {"nodes": BOTH_NODES}, ["share unknown"]),
+        (CONVERTED, SOURCE, {}, ["share from the converted file only"]),
+        (CONVERTED, None, {}, ["share unknown", "share from the converted file only"]),
+        (SOURCE, None, {}, ["share unknown"]),
+        (
+            SOURCE,
+            None,
+            {"output": LOG},
+            ["share from a log line only"],
+        ),
+    ],
+)
+def test_weak_evidence_is_a_caveat(model, source, evidence, caveats):
+    found = measured(model, source, **evidence)
+    assert [text.partition(":")[0] for text in found.caveats] == caveats
+    assert found.to_record()["caveats"] == found.caveats
 
 
 def test_a_neighbour_that_does_not_fit_is_not_used(tmp_path):

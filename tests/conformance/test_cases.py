@@ -55,6 +55,24 @@ def test_ids_do_not_change_by_accident():
     assert hashlib.sha256(" ".join(ids).encode()).hexdigest()[:16] == "2d0183377065e120"
 
 
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+@pytest.mark.parametrize(("kind", "operand"), [("ARG_MAX", 1), ("ARG_MIN", -2), ("TOPK_V2", 5)])
+def test_an_operator_that_chooses_gets_no_ties(kind, operand, dtype):
+    graph = GraphBuilder()
+    shape = (1, 2304) if kind == "TOPK_V2" else (1, 2304, 3)
+    values = graph.input(shape, dtype, scale=0.1)
+    result = graph.tensor((1, 3), "int32")
+    graph.op(kind, [values, graph.constant(np.int32([operand]))], [result])
+    (case,) = model_cases(graph.build([result], "m.tflite"))
+    winners, places = (operand if kind == "TOPK_V2" else 1), set()
+    for (sample,) in case.samples(case.build()):
+        assert (sample.shape, sample.dtype) == (shape, dtype)
+        ranked = sample.astype(int) * (1 if kind == "ARG_MIN" else -1)
+        assert np.diff(np.sort(ranked, 1)[:, : winners + 1], axis=1).min() >= 3
+        places.add(ranked.argmin(1).flat[0])
+    assert len(places) > 16
+
+
 def test_every_two_values_meet():
     parameters = RECIPES["CONV_2D"].parameters
     chosen = list(_pairwise(parameters, "seed"))

@@ -4,6 +4,7 @@ import json
 import sys
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from fixtures.sim import DIGITS
@@ -209,3 +210,15 @@ def test_a_run_that_cannot_start_says_why(conformance, args, status, words):
     assert result.ret == status
     assert words in result.text
     assert "Traceback" not in result.text
+
+
+def test_an_arg_max_over_thousands_of_values_is_judged(conformance, pytester):
+    graph = GraphBuilder()
+    values, result = graph.input((1, 2304, 17), "int8", scale=0.1), graph.tensor((1, 17), "int32")
+    graph.op("ARG_MAX", [values, graph.constant(np.int32([1]))], [result], output_type=2)
+    (pytester.path / "m.tflite").write_bytes(graph.build([result], "m.tflite").data)
+    options = ("--board=sim-imx93", "--model=m.tflite")
+    assert conformance(*options).table == {("ARG_MAX", "npu-right"): 1}
+    assert conformance(*options, "--npu-fault=bad-op:ARG_MAX").table == {
+        ("ARG_MAX", "npu-wrong"): 1
+    }

@@ -1,5 +1,6 @@
 """Running converters: real Vela, and scripts that stand where a vendor's program would."""
 
+import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -78,6 +79,26 @@ def test_a_damaged_entry_is_made_again(install):
     program = install()
     convert(PLAIN, NEUTRON, IMX95, None, program).model.path.write_bytes(PLAIN.data)
     assert convert(PLAIN, NEUTRON, IMX95, None, program).model.data == CONVERTED.data
+
+
+def no_space(*arguments, **options):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+@pytest.mark.parametrize("step", ["cache_dir", "_lock", "write_atomically"])
+def test_a_full_cache_disk_loses_nothing(install, tmp_path, monkeypatch, caplog, step):
+    monkeypatch.setattr(converting, step, no_space)
+    done = convert(PLAIN, NEUTRON, IMX95, None, install())
+    assert (done.model.data, done.model.name) == (CONVERTED.data, "my_net_neutron.tflite")
+    assert calls(tmp_path) == 1
+    assert "not cached: [Errno 28] No space left" in caplog.text
+
+
+def test_a_full_temporary_folder_is_named(install, monkeypatch):
+    program = install()
+    monkeypatch.setattr("pathlib.Path.write_bytes", no_space)
+    with pytest.raises(ConverterError, match=r"(?s)No space left.*TMPDIR"):
+        convert(PLAIN, NEUTRON, IMX95, None, program)
 
 
 def test_workers_that_ask_at_once_convert_once(install, tmp_path):
