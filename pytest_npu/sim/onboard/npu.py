@@ -19,7 +19,7 @@ from . import hits
 from .delegate import Delegate, Partition, is_quantized_builtin
 from .graph import Failure, Graph, Op
 from .kernel import DEVICE_LOCK, FAULTS, Interrupt, Kernel
-from .remoteproc import Remoteproc, refusal
+from .remoteproc import SimRemoteproc, refusal
 from .steps import Builtin, Compiled, Step, scratch_of
 
 
@@ -223,7 +223,7 @@ class Npu(Delegate):
         if "remoteproc-crash" in self.faults and not self._crashed:
             self._crashed = True
             with self.kernel.locked("remoteproc"):
-                Remoteproc(self.kernel, 0).crash()
+                SimRemoteproc(self.kernel, 0).crash()
 
     def _spoil(self, partition: Partition, seconds: float) -> None:
         tensors = [partition.graph.tensor(index) for index in partition.outputs]

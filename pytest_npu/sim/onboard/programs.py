@@ -13,7 +13,7 @@ import sys
 import time
 
 from .kernel import DEVICE_LOCK, Kernel, end_processes
-from .remoteproc import Remoteproc, refusal
+from .remoteproc import SimRemoteproc, refusal
 
 _TICK = 0.1
 _REMOTEPROC = re.compile(r"/sys/(class|kernel/debug)/remoteproc/remoteproc(\d+)/(\w+)")
@@ -33,7 +33,7 @@ def store(kernel: Kernel, path: str, text: str) -> None:
         elif text.startswith(("b", "o")):
             kernel.halt()
     elif match:
-        processor = Remoteproc(kernel, int(match[2]))
+        processor = SimRemoteproc(kernel, int(match[2]))
         with kernel.locked("remoteproc"):
             if match[3] != "crash":
                 processor.store(match[3], text)
@@ -95,7 +95,7 @@ def _suspend_when_idle(root: str, idle_since: float) -> float:
         delay = kernel.spec["suspend_delay"]
         if delay and time.time() - idle_since >= delay:
             with kernel.locked("remoteproc"):
-                Remoteproc(kernel, 0).shut_down()
+                SimRemoteproc(kernel, 0).shut_down()
     return idle_since
 
 

@@ -14,7 +14,7 @@ def refusal(number: int) -> OSError:
     return OSError(number, os.strerror(number))
 
 
-class Remoteproc:
+class SimRemoteproc:
     """The caller holds the kernel's ``remoteproc`` lock."""
 
     def __init__(self, kernel: Kernel, index: int) -> None:

@@ -13,7 +13,7 @@ from .formats import MICROCODE_HEADER, MICROCODE_MARK, STAND_IN_MARK, program_na
 from .graph import Graph, Op
 from .kernel import PROGRAMS
 from .npu import Npu, Symptom, Unrunnable
-from .remoteproc import Remoteproc
+from .remoteproc import SimRemoteproc
 from .steps import Idle, Step
 
 _NEUTRON = "neutron 4ab00004.imx95-neutron"
@@ -41,7 +41,7 @@ class Neutron(Npu):
     _announced = False
 
     def power_up(self) -> None:
-        processor = Remoteproc(self.kernel, 0)
+        processor = SimRemoteproc(self.kernel, 0)
         if processor.get("state") == "offline":
             try:
                 processor.boot()
@@ -109,7 +109,7 @@ class EthosU(Npu):
         self.say(*(f"INFO: Ethosu delegate: {k} set to {v}." for k, v in settings.items()))
 
     def power_up(self) -> None:
-        processor = Remoteproc(self.kernel, 0)
+        processor = SimRemoteproc(self.kernel, 0)
         try:
             processor.set_firmware("ethosu_firmware")
         except OSError:
@@ -143,7 +143,7 @@ class EthosU(Npu):
 
     def before_job(self, partition: Partition) -> None:
         # A Cortex-M33 that was stopped, or runs something else, never answers.
-        processor = Remoteproc(self.kernel, 0)
+        processor = SimRemoteproc(self.kernel, 0)
         if (processor.get("state"), processor.get("firmware")) != ("running", "ethosu_firmware"):
             raise self.show(self.symptoms["npu-timeout"])
 
