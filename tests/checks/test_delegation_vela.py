@@ -70,6 +70,18 @@ def test_a_shared_output_puts_no_cpu_operator_into_a_partition():
     assert (places(found), found.partitions) == ("ncnnc", 2)
 
 
+@pytest.mark.parametrize(
+    ("text", "ids"),
+    [
+        ("= CALL_ONCE(); a = READ_VARIABLE(h); y = VELA(a)", []),
+        ("a = READ_VARIABLE(h); = CALL_ONCE(); y = VELA(a)", ["uninitialized-state"]),
+    ],
+)
+def test_variables_that_are_read_before_they_are_initialized_are_named(text, ids):
+    findings = get_stack("ethos-u").check_model(sketch(text), load_profile("imx93-evk"), None)
+    assert [finding.id for finding in findings] == ids
+
+
 def islands():
     """Float islands cut the NPU's work in pieces, whose results meet again at the end."""
     graph = GraphBuilder()

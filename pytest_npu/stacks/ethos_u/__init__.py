@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from pytest_npu.findings import Finding
 from pytest_npu.stacks.base import Compiler, Stack
 from pytest_npu.stacks.ethos_u.vela import Vela, accelerator
 from pytest_npu.stacks.kernel import boots, only_awake
@@ -14,7 +15,6 @@ from pytest_npu.stacks.kernel import boots, only_awake
 if TYPE_CHECKING:
     from pytest_npu.board.info import BoardInfo
     from pytest_npu.board.profile import Profile
-    from pytest_npu.findings import Finding
     from pytest_npu.model import Model, Operator, Subgraph
 
 _PRODUCTS = {0: "u55", 1: "u65", 2: "u85"}
@@ -28,6 +28,11 @@ def _target(graph: Subgraph, op: Operator) -> str | None:
     word = int.from_bytes(stream[8:12], "little")
     product = _PRODUCTS.get(word >> 28, f"product{word >> 28}")
     return f"ethos-{product}-{1 << (word & 15)}"
+
+
+def _reads_before_initializing(graph: Subgraph) -> bool:
+    names = [op.name for op in graph.operators]
+    return "CALL_ONCE" in names and "READ_VARIABLE" in names[: names.index("CALL_ONCE")]
 
 
 class EthosU(Stack):
@@ -60,6 +65,14 @@ class EthosU(Stack):
         for node in self.compiled_nodes(model):
             if (target := _target(*node)) not in (None, wanted):
                 return [self.wrong_target(replace(compiler, target=target), profile, wanted)]
+        if any(map(_reads_before_initializing, model.subgraphs)):
+            cause = (
+                "Vela put READ_VARIABLE before the CALL_ONCE that initializes the variables, "
+                "so the model starts from undefined state on any board"
+            )
+            remedy = "convert it again with Vela's --debug-force-legacy-core (in converter.args)"
+            seen = f"converted by {compiler}"
+            return [Finding("uninitialized-state", "warning", cause, remedy, seen)]
         return []
 
     def needs_conversion(self, profile: Profile, info: BoardInfo | None) -> bool | None:
