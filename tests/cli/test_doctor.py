@@ -121,6 +121,6 @@ def test_a_cache_that_cannot_be_made_is_named(doctor, tmp_path, monkeypatch):
     assert (status != 0, "set PYTEST_NPU_CACHE" in text) == (True, True)
 
 
-def test_a_board_that_nothing_locates_is_not_blamed_on_its_power(doctor):
+def test_a_board_that_nothing_locates_is_bad_usage(doctor):
     status, printed = doctor("imx95-evk")
-    assert (status, "pass --npu-host" in printed, "power" in printed) == (1, True, False)
+    assert (status, "--npu-host" in printed, "power" in printed) == (2, True, False)

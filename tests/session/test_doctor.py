@@ -10,8 +10,9 @@ from pytest_npu.board.catalog import load_profile
 from pytest_npu.board.rig import Request
 from pytest_npu.model.probe import probe_model
 from pytest_npu.session.connect import open_board
-from pytest_npu.session.doctor import examine
+from pytest_npu.session.doctor import Examination, Step, examine
 from pytest_npu.session.doctor.support import redact
+from pytest_npu.stacks import get_stack
 from pytest_npu.stacks.convert import convert
 
 
@@ -118,6 +119,20 @@ def test_a_converted_model_that_the_bsp_ships(board_of, tmp_path):
         assert found.verdict == "The NPU runs a model, but its results were not checked."
         (tmp_path / "net.tflite").write_bytes(probe_model().data)
         assert examine(board).verdict.startswith("The NPU works")
+
+
+def test_an_unknown_delegate_proves_no_npu(board_of):
+    generic, renamed = board_of("sim-imx95"), board_of("sim-imx95", delegate="/usr/lib/libgpu.so")
+    generic.stack = get_stack("generic")
+    verdict = "The delegate ran a model correctly, but nothing shows that it used an NPU."
+    assert (examine(generic).verdict, examine(renamed).verdict) == (verdict, verdict)
+
+
+def test_a_pass_with_a_caveat_says_so():
+    steps = Step("inference", ""), Step("parity", "ok", caveats=("outputs only",))
+    found = Examination(steps, npu_delegate=True)
+    assert str(found).endswith("outputs only\n\nThe NPU ran a model and passed, with caveats.")
+    assert found.to_record()["caveats"] == ["outputs only"]
 
 
 def test_nothing_is_left_on_the_board(board_of):

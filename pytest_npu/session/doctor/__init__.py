@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from pytest_npu.session.doctor.result import Examination, Step, attempt
@@ -28,4 +29,10 @@ def examine(board: Board, model: Model | None = None, source: Model | None = Non
     if all(step.status in ("ok", "warning") for step in ran):
         # Names and places differ between BSPs, and a model that ran outweighs them.
         supporting = [replace(step, findings=step.as_warnings()) for step in supporting]
-    return Examination((*steps, *supporting, *ran))
+    return Examination((*steps, *supporting, *ran), _is_npu_delegate(board))
+
+
+def _is_npu_delegate(board: Board) -> bool:
+    """Whether the library is the stack's own, as ``libethosu_delegate.so`` is of ``ethos-u``."""
+    stack, library = board.stack.name, PurePosixPath(board.profile.delegate or "").name
+    return stack != "generic" and library.startswith(f"lib{stack.replace('-', '')}")

@@ -28,6 +28,8 @@ class Step:
     checked: bool = True
     #: False where this kind of board has no such part.
     applies: bool = True
+    #: What its pass did not prove.
+    caveats: tuple[str, ...] = ()
 
     @classmethod
     def unchecked(cls, name: str, why: str, *findings: Finding) -> Step:
@@ -69,6 +71,8 @@ def attempt(name: str, check: Callable[[Board], Step], board: Board) -> Step:
 @dataclass(frozen=True)
 class Examination:
     steps: tuple[Step, ...]
+    #: Whether the delegate is known to use the NPU. Any other may compute on a CPU or a GPU.
+    npu_delegate: bool = False
 
     @property
     def findings(self) -> list[Finding]:
@@ -92,10 +96,19 @@ class Examination:
             return f"The {step} step failed: {self.findings[0].id}."
         if not self.steps[-2].checked:
             return "Nothing is known to be wrong, but no model was run on the NPU."
+        warned = any(step.status == "warning" for step in self.steps)
+        if not self.npu_delegate:
+            results = "correctly" if self.steps[-1].checked else "whose results were not checked"
+            return (
+                f"The delegate ran a model {results}, but nothing shows that it used an NPU."
+                + " See the warnings too." * warned
+            )
         if not self.steps[-1].checked:
             return "The NPU runs a model, but its results were not checked."
-        if any(step.status == "warning" for step in self.steps):
+        if warned:
             return "The NPU ran a model correctly, but see the warnings."
+        if any(step.caveats for step in self.steps):
+            return "The NPU ran a model and passed, with caveats."
         if any(finding.id == "model-not-converted" for finding in self.findings):
             return "The NPU works, but a plain model would run on the CPU: model-not-converted."
         return "The NPU works."
@@ -107,10 +120,13 @@ class Examination:
                 {"name": step.name, "status": step.status, "detail": step.detail}
                 for step in self.steps
             ],
+            "caveats": [caveat for step in self.steps for caveat in step.caveats],
             "findings": [finding.to_record() for finding in self.findings],
         }
 
     def __str__(self) -> str:
         table = "\n".join(f"{s.status:<12} {s.name:<11} {s.detail}" for s in self.steps)
         blocks = [describe("", (), [finding]) for finding in self.findings]
+        if caveats := [("caveat", text) for step in self.steps for text in step.caveats]:
+            blocks.append(describe("", caveats))
         return "\n\n".join([describe(table), *blocks, self.verdict])

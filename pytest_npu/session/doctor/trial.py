@@ -67,7 +67,9 @@ def _steps(
             if converted and (wanted or (wanted is None and not model))
             else ()
         )
-        yield Step("delegation", npu.delegation.summary, note)
+        yield Step(
+            "delegation", npu.delegation.summary, note, caveats=tuple(npu.delegation.caveats)
+        )
         yield (ran := _inference(board, npu))
         if ran.status != "failed":
             yield _parity(npu)
@@ -170,4 +172,4 @@ def _parity(npu: NpuInterpreter) -> Step:
     findings = (
         replace(f, remedy=remedy) if f.id == "parity-mismatch" else f for f in parity.findings
     )
-    return Step("parity", parity.summary, tuple(findings))
+    return Step("parity", parity.summary, tuple(findings), caveats=tuple(parity.caveats))
