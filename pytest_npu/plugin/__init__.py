@@ -2,30 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
+from types import ModuleType
+from typing import Any
 
 import pytest
 
 from pytest_npu.errors import LabError, UsageError
-from pytest_npu.plugin import markers, options
+from pytest_npu.plugin import fixtures, markers, options
 from pytest_npu.plugin.arguments import (  # noqa: F401
     pytest_cmdline_main,
     pytest_load_initial_conftests,
 )
-from pytest_npu.plugin.fixtures import (  # noqa: F401
-    _npu_kind,
-    _npu_loader,
-    cpu_interpreter,
-    npu_board,
-    npu_interpreter,
-    npu_session,
-    remoteproc,
-)
 from pytest_npu.plugin.no_board import NoBoard
 
 
-def pytest_addoption(parser: pytest.Parser) -> None:
-    options.declare(parser)
+def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginManager) -> None:
+    name2plugin: dict[str, Any] = dict(pluginmanager.list_name_plugin())
+    others = [plugin for name, plugin in name2plugin.items() if not name.endswith("conftest.py")]
+    pluginmanager.register(_fixtures_besides(others))
+    # Loaded by a conftest.py, we have missed the hook in which the options are declared.
+    if len(others) < len(name2plugin):
+        options.declare(name2plugin["pytestconfig"], parser)
+
+
+def _fixtures_besides(plugins: Iterable[object]) -> ModuleType:
+    """Our fixtures, less those that would displace one of the same name in an earlier plugin."""
+    kind = type(fixtures.npu_board)  # Which class that is depends on pytest's version.
+    members = (vars(plugin).items() for plugin in plugins if isinstance(plugin, ModuleType))
+    taken = {name for pairs in members for name, member in pairs if type(member) is kind}
+    module = ModuleType(fixtures.__name__)
+    for name, member in vars(fixtures).items():
+        if type(member) is kind and name not in taken:
+            setattr(module, name, member)
+    return module
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -56,12 +66,16 @@ def _plugins(config: pytest.Config) -> Generator[object]:
             yield from (PoolController(config, boards), Outcome(config, boards))
     else:
         yield NoBoard(config)
+    if options.value(config, "require_board"):
+        from pytest_npu.plugin.require_board import RequireBoard
+
+        yield RequireBoard(config, boards if named else None)
     if globs := options.paths(config, "models"):
         from pytest_npu.plugin.suites import ModelSuites
 
         yield ModelSuites(config, [str(glob) for glob in globs])
     reports = options.paths(config, "report")
-    if (named or config.option.npu_report) and not hasattr(config, "workerinput"):
+    if (named or options.on_command_line(config, "report")) and not hasattr(config, "workerinput"):
         from pytest_npu.plugin.reporter import Reporter
 
         baseline = options.path(config, "baseline") if named else None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 
 import pytest
 from _pytest.config.findpaths import determine_setup
@@ -12,18 +12,31 @@ from _pytest.config.findpaths import determine_setup
 from pytest_npu.plugin import options
 
 
+def _join_values(args: Sequence[str], flags: Sequence[str]) -> list[str]:
+    """Spell ``FLAG VALUE`` as ``FLAG=VALUE``."""
+    joined: list[str] = []
+    for arg in args:
+        if joined and joined[-1] in flags:
+            joined[-1] += f"={arg}"
+        else:
+            joined.append(arg)
+    return joined
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
-    """``--board`` is a spelling of ``--npu-board`` unless the project defines it for itself."""
+    """Declare our options last, and ``--board`` never, so that a project may have its own."""
     places = [n for n, arg in enumerate(args) if arg.partition("=")[0] == "--board"]
-    # An option that is not declared leaves its value looking like a path to test.
-    paths = early_config.known_args_namespace.file_or_dir
-    for n in places:
-        if args[n] == "--board" and args[n + 1 : n + 2] and args[n + 1] in paths:
-            paths.remove(args[n + 1])
-    result = yield
+    # An option that is not declared yet leaves its value looking like a path to test.
+    if (joined := _join_values(args, ("--board", *options.FLAGS_WITH_VALUES))) != args:
+        early_config.known_args_namespace.file_or_dir = parser.parse_known_args(joined).file_or_dir
+    try:
+        result = yield
+    finally:
+        options.declare(early_config, parser)
+    places = places if options.is_ours(early_config, "--npu-board") else []
     if places and args[places[0]] in parser.parse_known_and_unknown_args(args)[1]:
         for n in places:
             args[n] = args[n].replace("--board", "--npu-board", 1)
@@ -36,13 +49,11 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
 
     ``--npu-baseline ../b.json`` would otherwise lose the ini file and change every test's id.
     """
-    start, args, suspect = config.invocation_params, list[str](), False
-    for arg in map(str, start.args):
-        if args and args[-1] in ("--board", *options.FLAGS_WITH_VALUES):
-            args[-1] += f"={arg}"
-            suspect |= os.path.exists(arg)
-        else:
-            args.append(arg)
+    start = config.invocation_params
+    typed = list(map(str, start.args))
+    ours = [flag for flag in options.FLAGS_WITH_VALUES if options.is_ours(config, flag)]
+    args = _join_values(typed, ("--board", *ours))
+    suspect = any(os.path.exists(arg.partition("=")[2]) for arg in args if arg not in typed)
     if not suspect or hasattr(config, "workerinput"):
         return None
     given = {

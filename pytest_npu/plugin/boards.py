@@ -6,12 +6,13 @@ import contextlib
 import os
 import re
 import sys
-from collections.abc import Callable, Generator, Mapping, MutableMapping
+from collections.abc import Callable, Generator, Iterable, Mapping, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
+from _pytest.skipping import evaluate_skip_marks
 
 from pytest_npu.board.catalog import known_profiles, load_profile
 from pytest_npu.board.profile import Profile
@@ -34,6 +35,12 @@ _KEY = pytest.StashKey["Boards"]()
 class Kind:
     request: Request
     settings: Settings
+
+    @property
+    def located(self) -> bool:
+        """Whether the options say where such a board is."""
+        request = self.request
+        return any((request.profile.simulated, request.host, request.lg_env, request.coordinator))
 
 
 class Boards:
@@ -139,9 +146,20 @@ class Boards:
         name2count: dict[str, int | None] = dict.fromkeys(self.name2kind, 1)
         for name, kind in self.name2kind.items():
             with contextlib.suppress(LabError):
-                count = supply_for(kind.request).count()
+                count = supply_for(kind.request).count() if kind.located else 1
                 name2count[name] = None if count is None else max(1, count)
         return name2count
+
+    def missing_location(self, items: Iterable[pytest.Item]) -> str:
+        """What to tell the user if one of these tests needs a board that nothing locates."""
+        for item in () if self._config.option.setupplan else items:
+            kind = self.name2kind.get(self.kind_of(item) or "")
+            if kind and not kind.located and not _is_skipped(item):
+                try:
+                    supply_for(kind.request)
+                except UsageError as error:
+                    return str(error)
+        return ""
 
     def lease(self, name: str) -> Lease:
         from pytest_npu.session.lease import Lease
@@ -171,7 +189,7 @@ class Boards:
 
     def kind_of(self, item: pytest.Item) -> str | None:
         """The kind of board that a test asks for, by a fixture or a marker."""
-        if KIND not in getattr(item, "fixturenames", ()) and not markers.ours(item):
+        if not markers.needs_board(item):
             return None
         parameters = getattr(getattr(item, "callspec", None), "params", {})
         return str(parameters.get(KIND) or next(iter(self.name2kind)))
@@ -208,9 +226,10 @@ class Boards:
 
     def _apply_markers(self, item: pytest.Item, request: Request) -> None:
         names = markers.names_of(request.profile)
-        for mark in list(item.iter_markers()):
+        for mark in markers.ours(item):
             reason = mark.kwargs.get("reason")
             if mark.name == "only_on" and not names.intersection(mark.args):
+                item.stash[markers.FOR_OTHER_BOARDS] = True
                 item.add_marker(pytest.mark.skip(reason or f"only on {', '.join(mark.args)}"))
             elif mark.name == "xfail_on" and names.intersection(mark.args):
                 reason = reason or f"known to fail on {', '.join(mark.args)}"
@@ -222,3 +241,10 @@ class Boards:
 
     def pytest_unconfigure(self) -> None:
         self.release()
+
+
+def _is_skipped(item: pytest.Item) -> bool:
+    try:
+        return evaluate_skip_marks(item) is not None
+    except (Exception, pytest.fail.Exception):  # A wrong skipif is that test's own error.
+        return False

@@ -53,6 +53,12 @@ class FolderLedger:
     def plan(self) -> list[tuple[Kind, str | None]]:
         return [(kind, group) for kind, group in json.loads(self._notes["plan"])]
 
+    def write_usage_error(self, message: str) -> None:
+        self._notes["usage error"] = message
+
+    def usage_error(self) -> str | None:
+        return self._notes.get("usage error")
+
     def refuse(self, index: int, refusal: Refusal) -> None:
         self._notes[f"refused {index}"] = refusal
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from pytest_npu.errors import UsageError
+from pytest_npu.plugin.fixtures import KIND
 from pytest_npu.text import suggest
 
 if TYPE_CHECKING:
@@ -26,7 +27,12 @@ if TYPE_CHECKING:
 
 #: What ``only_on`` may name. A run adds the profiles that it was given by path.
 BOARD_NAMES = pytest.StashKey[set[str]]()
+#: Set on a test that ``only_on`` skips.
+FOR_OTHER_BOARDS = pytest.StashKey[bool]()
 _LISTED = pytest.StashKey[bool]()
+#: Our own lines among the declared markers.
+_LINES = pytest.StashKey[list[str]]()
+_BY_BOARD = ("only_on", "xfail_on")
 
 
 def _need(holds: bool, name: str, wanted: str, value: object) -> None:
@@ -112,11 +118,35 @@ def declare(config: pytest.Config) -> None:
     for name, function in _CHECKS.items():
         signature = str(inspect.signature(function)).replace(": 'Any'", "").replace(" = ", "=")
         call = f"{name}{signature.partition(' ->')[0]}"
-        config.addinivalue_line("markers", f"{call}: {function.__doc__}")
+        config.addinivalue_line("markers", line := f"{call}: {function.__doc__}")
+        config.stash.setdefault(_LINES, []).append(line)
+
+
+def _declared_by_others(config: pytest.Config) -> set[str]:
+    lines = set(config.getini("markers")).difference(config.stash[_LINES])
+    return {re.split(r"[:(]", line)[0].strip() for line in lines}
 
 
 def ours(item: pytest.Item) -> list[pytest.Mark]:
-    return [mark for mark in item.iter_markers() if mark.name in _CHECKS]
+    """A test's markers, less those that are the project's own under a name of ours.
+
+    Such a name never makes a test need a board. On a test that needs one anyway it is ours, so
+    that no gate is lost, unless it is an ``only_on`` or ``xfail_on`` that names no known board.
+    """
+    marks = [mark for mark in item.iter_markers() if mark.name in _CHECKS]
+    shared = _declared_by_others(item.config) if marks else ()
+    if KIND not in getattr(item, "fixturenames", ()) and all(m.name in shared for m in marks):
+        return []
+    return [
+        mark
+        for mark in marks
+        if not (mark.name in shared and mark.name in _BY_BOARD)
+        or any(isinstance(arg, str) and _is_board_name(item.config, arg) for arg in mark.args)
+    ]
+
+
+def needs_board(item: pytest.Item) -> bool:
+    return KIND in getattr(item, "fixturenames", ()) or bool(ours(item))
 
 
 def refuse_late(item: pytest.Item, in_effect: Sequence[pytest.Mark]) -> None:
@@ -133,17 +163,19 @@ def refuse_late(item: pytest.Item, in_effect: Sequence[pytest.Mark]) -> None:
 def check(item: pytest.Item) -> None:
     """Raise ``UsageError`` for the first marker of ours whose arguments are wrong."""
     for mark in item.iter_markers():
+        if mark.name not in _CHECKS and mark.name.lower().startswith("require"):
+            _refuse_misspelling(item.config, mark.name)
+    marks = ours(item)
+    for mark in marks:
         try:
-            if mark.name in _CHECKS:
-                _arguments(mark)
-                _CHECKS[mark.name](*mark.args, **mark.kwargs)
-            elif mark.name.lower().startswith("require"):
-                _refuse_misspelling(item.config, mark.name)
-            if mark.name in ("only_on", "xfail_on"):
+            _arguments(mark)
+            _CHECKS[mark.name](*mark.args, **mark.kwargs)
+            if mark.name in _BY_BOARD:
                 _check_board_names(item.config, mark.args)
         except UsageError as error:
             raise UsageError(f"{mark.name}: {error}") from None
-    _refuse_rival_parity(item)
+    if marks:
+        _refuse_rival_parity(item)
 
 
 def _refuse_rival_parity(item: pytest.Item) -> None:
@@ -161,9 +193,8 @@ def _refuse_misspelling(config: pytest.Config, name: str) -> None:
     import difflib
 
     close = difflib.get_close_matches(name.lower(), _CHECKS, n=1, cutoff=0.88)
-    declared = (re.split(r"[:(]", line)[0].strip() for line in config.getini("markers"))
-    if close and name not in declared:
-        raise UsageError(f"unknown marker. Did you mean {close[0]!r}?")
+    if close and name not in _declared_by_others(config):
+        raise UsageError(f"{name}: unknown marker. Did you mean {close[0]!r}?")
 
 
 def _arguments(mark: pytest.Mark) -> dict[str, Any]:
@@ -184,9 +215,9 @@ def names_of(profile: Profile) -> set[str]:
     return {profile.name, profile.stack, *filter(None, [profile.soc])}
 
 
-def _check_board_names(config: pytest.Config, names: Sequence[str]) -> None:
+def _is_board_name(config: pytest.Config, wanted: str) -> bool:
     known = config.stash.setdefault(BOARD_NAMES, set())
-    if not known.issuperset(names) and _LISTED not in config.stash:
+    if wanted not in known and _LISTED not in config.stash:
         from pytest_npu.board.catalog import known_profiles, load_profile
         from pytest_npu.stacks.registry import stack_names
 
@@ -197,8 +228,13 @@ def _check_board_names(config: pytest.Config, names: Sequence[str]) -> None:
                 known.update(names_of(load_profile(name, config.rootpath)))
             except UsageError:  # That is for a run that uses this profile to report.
                 known.add(name)
+    return wanted in known
+
+
+def _check_board_names(config: pytest.Config, names: Sequence[str]) -> None:
     for name in names:
-        if name not in known:
+        if not _is_board_name(config, name):
+            known = config.stash[BOARD_NAMES]
             raise UsageError(
                 f"{name!r} is no known SoC, NPU stack or profile.{suggest(name, known)} "
                 f"Known: {', '.join(sorted(known))}."

@@ -8,7 +8,7 @@ import pytest
 
 from pytest_npu.errors import UsageError
 from pytest_npu.plugin import markers, options
-from pytest_npu.plugin.fixtures import KIND, SOURCE
+from pytest_npu.plugin.fixtures import SOURCE
 from pytest_npu.text import count
 
 if TYPE_CHECKING:
@@ -24,6 +24,11 @@ class NoBoard:
         for name in _NEED_A_BOARD:
             if options.on_command_line(config, name):
                 raise UsageError(f"{options.flag(name)} needs --board NAME")
+        # In addopts it is the project's setting, and whoever has no board may still run the rest.
+        typed = {str(arg).partition("=")[0] for arg in config.invocation_params.args}
+        runs_models = options.on_command_line(config, "models") and not config.option.collectonly
+        if runs_models and "--npu-models" in typed:
+            raise UsageError("--npu-models needs --board NAME (pytest-npu boards lists them)")
         self._required = options.value(config, "require_board")
         config.stash[SOURCE] = self
 
@@ -35,7 +40,7 @@ class NoBoard:
 
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         __tracebackhide__ = True
-        if KIND in getattr(item, "fixturenames", ()) or markers.ours(item):
+        if markers.needs_board(item):
             self.board()
 
     def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:

@@ -47,7 +47,7 @@ _OPTIONS = {
     "baseline_latency_percent": _Option("number", "PERCENT", "The rise that a baseline allows."),
     "baseline_latency_floor_ms": _Option("number", "MS", "A smaller rise is always allowed."),
     "fault": _Option("list", "NAME", "Give a simulated board this fault; may be repeated."),
-    "require_board": _Option("switch", "", "With no board named, tests that need one are errors."),
+    "require_board": _Option("switch", "", "Fail if the tests that need a board do not run."),
 }
 
 
@@ -57,29 +57,54 @@ def flag(name: str) -> str:
 
 #: A native TOML table keeps its types, and only from 9.2 can a setting have two.
 _NUMBER = str | float if pytest.version_tuple >= (9, 2) else "string"
+_INI_TYPES: dict[str, Any] = {
+    "list": "linelist",
+    "text": "string",
+    "number": _NUMBER,
+    "switch": "bool",
+}
 #: Thresholds of ``--npu-models``, which do nothing among pytest's own settings.
 _THRESHOLDS = ("min_ratio", "max_partitions", "on_npu", "max_ms", "min_speedup")
 FLAGS_WITH_VALUES = [flag(name) for name, option in _OPTIONS.items() if option.kind != "switch"]
+#: The flags and ini keys that we declared, which are those that nobody else had.
+_DECLARED = pytest.StashKey[set[str]]()
 
 
-def declare(parser: pytest.Parser) -> None:
-    group = parser.getgroup("npu", "tests on a board's NPU")
+def declare(config: pytest.Config, parser: pytest.Parser) -> None:
+    """A flag or an ini key that the project or another plugin has declared stays theirs."""
+    others = [option for group in (parser._anonymous, *parser._groups) for option in group.options]
+    taken = {name for option in others for name in (*option.names(), option.dest)}
+    group, declared = parser.getgroup("npu", "tests on a board's NPU"), set()
     for name, (kind, metavar, text) in _OPTIONS.items():
-        if kind == "switch":
-            group.addoption(flag(name), action="store_true", default=None, help=text)
-            parser.addini(f"npu_{name}", text, "bool", default=False)
-        else:
-            action = "append" if kind == "list" else "store"
-            group.addoption(flag(name), action=action, metavar=metavar, help=text)
-            ini_kind: Any = {"list": "linelist", "number": _NUMBER}.get(kind, "string")
-            parser.addini(f"npu_{name}", text, ini_kind, default=[] if kind == "list" else "")
+        key = f"npu_{name}"
+        if not taken & {flag(name), key}:
+            declared.add(flag(name))
+            if kind == "switch":
+                group.addoption(flag(name), action="store_true", default=None, help=text)
+            else:
+                action = "append" if kind == "list" else "store"
+                group.addoption(flag(name), action=action, metavar=metavar, help=text)
+        if key not in parser._inidict:
+            declared.add(key)
+            parser.addini(key, text, _INI_TYPES[kind], default=_default(name))
+    config.stash[_DECLARED] = declared
+
+
+def _default(name: str) -> Any:
+    return {"list": [], "switch": False}.get(_OPTIONS[name].kind, "")
+
+
+def is_ours(config: pytest.Config, flag_or_key: str) -> bool:
+    return flag_or_key in config.stash.get(_DECLARED, ())
 
 
 def on_command_line(config: pytest.Config, name: str) -> bool:
-    return config.getoption(f"npu_{name}") is not None
+    return is_ours(config, flag(name)) and config.getoption(f"npu_{name}") is not None
 
 
 def in_ini(config: pytest.Config, name: str) -> Any:
+    if not is_ours(config, f"npu_{name}"):
+        return _default(name)
     try:
         return config.getini(f"npu_{name}")
     except (ValueError, TypeError) as error:

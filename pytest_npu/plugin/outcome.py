@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
@@ -13,17 +13,12 @@ from pytest_npu.errors import EXIT_LAB
 from pytest_npu.plugin.boards import Boards
 from pytest_npu.text import printable
 
-if TYPE_CHECKING:
-    from _pytest.terminal import TerminalReporter
-
 
 class Outcome:
     def __init__(self, config: pytest.Config, boards: Boards) -> None:
         self._config, self._boards = config, boards
         self._announced: set[str] = set()
         self._lab_errors = self._other_failures = 0
-        #: The kinds of board that some test has asked for.
-        self._used: set[str] = set()
         boards.on_ready = self._announce
         # A CI runner cancels with SIGTERM. Boards are then returned and reports written.
         on_main_thread = threading.current_thread() is threading.main_thread()
@@ -60,25 +55,23 @@ class Outcome:
             self._announced.add(line)
             self._boards.say(line)
 
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> None:
+        tests = () if self._config.option.collectonly else session.items
+        if message := self._boards.missing_location(tests):
+            raise pytest.UsageError(message)
+
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._other_failures += report.failed
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         entry = getattr(report, "npu", {})
-        if entry:
-            self._used.add(entry["profile"])
         if entry.get("board"):
             self._announce(entry["unit"], entry["board"])
         if report.failed and entry.get("lab_error"):
             self._lab_errors += 1
         elif report.failed:
             self._other_failures += 1
-
-    def pytest_terminal_summary(self, terminalreporter: TerminalReporter, exitstatus: int) -> None:
-        if exitstatus == 0 and terminalreporter.stats.keys() & {"passed", "skipped"}:
-            for name in self._boards.name2kind:
-                if name not in self._used:
-                    terminalreporter.line(printable(f"npu: NOTHING RAN on {name}"), yellow=True)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         # Under xdist, -x ends with the status of an interrupt.

@@ -54,6 +54,12 @@ class PoolController:
         scheduler.config = self._config
         return scheduler
 
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self) -> None:
+        # Only workers collect, and an error that one raised would look like its crash.
+        if self._ledger and (message := self._ledger.usage_error()):
+            raise pytest.UsageError(message)
+
     def _mismatch(self, one: Sequence[str], other: Sequence[str]) -> None:
         lines = [
             "Workers collected different tests:",
@@ -84,6 +90,8 @@ class PoolWorker:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._item2index = {item: index for index, item in enumerate(session.items)}
+        if message := self._boards.missing_location(session.items):
+            self._ledger.write_usage_error(message)
         self._ledger.write_plan([(self._kind(item), self._group(item)) for item in session.items])
 
     def _kind(self, item: pytest.Item) -> str | None:

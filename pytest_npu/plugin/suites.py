@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_npu.errors import UsageError
+from pytest_npu.errors import NpuError, UsageError
+from pytest_npu.plugin import options
+from pytest_npu.plugin.suites_advice import advise, reword_record
 from pytest_npu.plugin.suites_file import TABLE, refuse_table_in
 from pytest_npu.plugin.suites_settings import SuiteSettings, expand
 from pytest_npu.text import count, printable
@@ -40,7 +42,7 @@ class ModelSuites:
         models = sorted({model for pattern in patterns for model in _models(pattern, here)})
         refuse_table_in(config.inipath)
         settings = SuiteSettings(config.rootpath, models)
-        self._origin = settings.origin
+        self._origin, self._settings = settings.origin, settings
         self._path2tests = {model: _tests(model, settings) for model in models}
 
     def pytest_report_header(self) -> str:
@@ -79,13 +81,27 @@ class ModelSuites:
         if isinstance(item.parent, ModelFile):
             item.location = (item.parent.nodeid, None, f"{item.name} of {item.path.name}")
 
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """These tests have no code in which to pass an argument, so advice names the settings."""
+        if not isinstance(item.parent, ModelFile):
+            return (yield)
+        if call.excinfo and isinstance(call.excinfo.value, NpuError):
+            check = item.name.partition("[")[0]
+            advise(call.excinfo.value, item.path, self._settings.thresholds(item.path, check))
+        report = yield
+        reword_record(report)
+        return report
+
     def _wants_every_model(self) -> bool:
         """Arguments narrow the globs of an ini file; only a node id narrows ``--npu-models``."""
         config = self._config
         if config.args_source != pytest.Config.ArgsSource.ARGS:
             return True
         picked = any(f"{_SUFFIX}::" in arg for arg in config.args)
-        return bool(config.getoption("--npu-models", None)) and not picked
+        return options.on_command_line(config, "models") and not picked
 
     def _node(self, path: Path, parent: pytest.Collector) -> ModelFile:
         nodeid = Path(os.path.relpath(path, self._config.rootpath)).as_posix()
@@ -118,8 +134,8 @@ def _tests(model: Path, table: SuiteSettings) -> ModuleType:
         npu_interpreter(model, **loading)
 
     def parity(npu_interpreter: Callable[..., Any]) -> None:
-        inputs, options = table.inputs(settings, model), table.parity_options(settings, model)
-        npu_interpreter(model, **loading).assert_parity(inputs, **options)
+        inputs, limits = table.inputs(settings, model), table.parity_options(settings, model)
+        npu_interpreter(model, **loading).assert_parity(inputs, **limits)
 
     def latency(npu_interpreter: Callable[..., Any]) -> None:
         npu_interpreter(model, **loading).benchmark()

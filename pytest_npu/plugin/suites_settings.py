@@ -111,6 +111,10 @@ class SuiteSettings:
         self.parity_options(settings, model)
         return settings
 
+    def thresholds(self, model: Path, check: str) -> list[str]:
+        """The keys that are set for one check of a model."""
+        return [key for key in _CHECK2KEYS[check] if getattr(self.of(model), key)]
+
     def path(self, text: str, model: Path) -> str:
         """A path of the settings, with ``{stem}`` standing for the model's name."""
         return str(self._file.parent / os.path.expanduser(text.replace("{stem}", model.stem)))

@@ -29,6 +29,7 @@ def test_light():
     [
         (["--board", "imx96"], "Known boards: dart-mx95"),
         (["--board="], "unknown board ''"),
+        (["--npu-models", "models"], "--npu-models needs --board"),
         (["--npu-host", "evk"], "--npu-host needs --board"),
         (["--board", "imx95-evk", "--npu-fault", "hang"], "need a simulated board"),
         ([*SIM, "--npu-fault", "hnag"], "Did you mean 'hang'"),
@@ -103,12 +104,30 @@ def test_ini_twins_work_and_an_ini_host_is_for_the_ini_board(project):
 
 def test_a_board_that_cannot_be_had_is_the_labs_error_and_collecting_touches_none(project):
     project.tests(EXAMPLE + "@xfail_on('imx95')\ndef test_known(npu_board): pass")
-    result = project.run("--board", "imx95-evk")
+    dead = ("--board", "sim-imx95", "--npu-fault", "no-boot")
+    result = project.run(*dead)
     assert (result.ret, list(result.outcomes.values())) == (75, ["error", "error"])
-    assert "--npu-host" in result.texts["test_model"]
-    assert project.run("--board", "imx95-evk", "--collect-only").ret == 0
+    assert project.run(*dead, "--collect-only").ret == 0
     project.tests("def test_plain(): assert 0", "test_plain.py")
-    assert project.run("--board", "imx95-evk").ret == 1
+    assert project.run(*dead).ret == 1
+
+
+@pytest.mark.parametrize("workers", ["0", "auto"])
+def test_a_real_board_with_no_host_is_bad_usage_if_a_selected_test_needs_it(project, workers):
+    project.tests("""
+        def test_needy(npu_board): pass
+        def test_plain(): pass
+        @only_on("imx93")
+        def test_elsewhere(npu_board): pass
+        @pytest.mark.skipif(True, reason="not today")
+        def test_skipped(npu_board): pass
+    """)
+    options = ("--board", "imx95-evk", "-n", workers)
+    result = project.run(*options)
+    assert (result.ret, result.rows) == (4, [])
+    assert "--npu-host" in result.text and "Traceback" not in result.text
+    assert project.run(*options, "-k", "not needy").ret == 0
+    assert project.run(*options, "--collect-only").ret == 0
 
 
 def test_another_soc_is_refused(project):

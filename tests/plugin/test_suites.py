@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from pytest_npu.plugin.suites_advice import reword
 from pytest_npu.report.record import Run
 
 CHECKS = ("delegation", "parity", "latency")
@@ -96,6 +97,57 @@ def test_a_silent_fallback_fails_all_three_unless_allowed_or_converted(workspace
     assert result.stdout.str().count("FAILED models/digits.tflite::") == 3
 
 
+def test_a_failure_advises_the_settings_rather_than_python(workspace):
+    for name in ("steps", "slow", "later"):
+        shutil.copy("models/digits.tflite", f"models/{name}.tflite")
+    workspace.makepyprojecttoml("""
+        [tool.pytest-npu.models]
+        "digits.*" = {checks = "delegation"}
+        "steps.*" = {checks = "parity", convert = true, parity = {max_steps = 0}}
+        "slow.*" = {checks = "latency", convert = true, max_ms = 0.00001}
+        "later.*" = {checks = "parity", skip = "not quantized"}
+    """)
+    options = ("--board=sim-imx95-bsp6.12", "--npu-report=run.json", "-rs")
+    result = workspace.runpytest_subprocess(*GLOB, *options)
+    result.assert_outcomes(failed=3, skipped=1)
+    text, record = result.stdout.str(), (workspace.path / "run.json").read_text()
+    assert 'max_ms under [tool.pytest-npu.models."slow.tflite"] in pyproject.toml' in text
+    assert "would pass with parity.max_steps = " in text and "not quantized" in text
+    assert "min_ratio = 0 allows" in record
+    assert not re.search(r"(min_ratio|max_steps|source)=", text + record)
+
+
+@pytest.mark.parametrize(
+    ("python", "toml"),
+    [
+        ("pass source=, or give expected= outputs", "set source, or give parity.expected outputs"),
+        ("there is none; pass `source=`", "there is none; set `source`"),
+        (
+            "inner=False, or reference='board'.",
+            'parity.inner = false, or parity.reference = "board".',
+        ),
+        (
+            "with atol=1e-05, min_snr_db=-2.5.",
+            "with parity.atol = 1e-05, parity.min_snr_db = -2.5.",
+        ),
+        ("per_output={0: {'ignore': True}}", 'parity.per_output = {"0" = {"ignore" = true}}'),
+        ("check it with assert_parity()", "check it with the parity check"),
+        ("vela --source=a runs/seed=1/x cma=64M", "vela --source=a runs/seed=1/x cma=64M"),
+        (
+            "  seen     seed=1\n           by=2\n  remedy   by='ops'",
+            '  seen     seed=1\n           by=2\n  remedy   by = "ops"',
+        ),
+    ],
+)
+def test_arguments_are_spelt_as_settings(python, toml):
+    assert reword(python) == toml
+
+
+def test_models_in_addopts_are_skipped_with_no_board(workspace):
+    workspace.makeini("[pytest]\naddopts = --npu-models models")
+    workspace.runpytest_subprocess().assert_outcomes(skipped=3)
+
+
 def test_the_manual_s_settings_run_with_the_user_s_fixtures(workspace, pytestconfig):
     root = pytestconfig.rootpath
     (settings,) = re.findall(r"```toml\n(.*?)```", (root / "docs/ci.md").read_text(), re.DOTALL)
@@ -121,9 +173,9 @@ def test_models_of_the_ini_that_a_path_leaves_out_are_told(crowded):
     crowded.makeini("[pytest]\nnpu_models = models\nnpu_board = sim-imx95")
     told = "npu: 1 model of npu_models did not run, being outside the paths given"
     narrowed = crowded.runpytest_subprocess("test_own.py").outlines
-    assert told in narrowed and "npu: NOTHING RAN on sim-imx95" in narrowed
+    assert told in narrowed
     whole = crowded.runpytest_subprocess(".", "-k", "delegation").stdout.str()
-    assert told not in whole and "NOTHING RAN" not in whole
+    assert told not in whole
     assert "npu: 1 model, with no [tool.pytest-npu] settings" in whole
 
 
@@ -149,7 +201,7 @@ def test_a_subprojects_settings_give_way_only_to_a_pattern(workspace):
     (workspace.path / "models/pyproject.toml").write_text("[tool.pytest-npu]\nmin_ratio = 1.0")
     root = "[tool.pytest-npu]\nchecks = 'delegation'\n"
     workspace.makepyprojecttoml(root)
-    assert workspace.runpytest_subprocess(*GLOB).ret == pytest.ExitCode.USAGE_ERROR
+    assert "Run from its folder" in workspace.runpytest_subprocess("--co", *GLOB).stderr.str()
     workspace.makepyprojecttoml(f"{root}[tool.pytest-npu.models.'models/*']")
     result = workspace.runpytest_subprocess("--board=sim-imx95", *GLOB)
     result.assert_outcomes(passed=1)

@@ -1,0 +1,74 @@
+"""``--npu-require-board``: a run fails if it skipped every test that needs one of its boards."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from pytest_npu.plugin import markers
+from pytest_npu.text import count, printable
+
+if TYPE_CHECKING:
+    from _pytest.terminal import TerminalReporter
+
+    from pytest_npu.plugin.boards import Boards
+
+
+class RequireBoard:
+    """Each report says which board its test needs, since xdist's controller has no items."""
+
+    def __init__(self, config: pytest.Config, boards: Boards | None) -> None:
+        self._config, self._boards = config, boards
+        #: By board and test, why the test was skipped; ``None`` if it was not.
+        self._board2skips: dict[str, dict[str, str | None]] = defaultdict(dict)
+        self._complaints: list[str] = []
+
+    def _board_of(self, item: pytest.Item) -> str | None:
+        if item.stash.get(markers.FOR_OTHER_BOARDS, False):
+            return None
+        if self._boards:
+            return self._boards.kind_of(item)
+        return "a board" if markers.needs_board(item) else None
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        report.npu_needs = self._board_of(item)  # type: ignore[attr-defined]
+        return report
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        # A test that asks for its fixture by name as it runs is known only by its record.
+        board = getattr(report, "npu_needs", None) or getattr(report, "npu", {}).get("profile")
+        if board and report.when != "teardown":
+            self._board2skips[board][report.nodeid] = _reason_for_skipping(report)
+
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if hasattr(self._config, "workerinput") or session.exitstatus:
+            return
+        for board, test2reason in self._board2skips.items():
+            if None not in test2reason.values():
+                reasons = list(dict.fromkeys(filter(None, test2reason.values())))
+                self._complaints.append(
+                    f"--npu-require-board fails the run: every test that needs {board} was "
+                    f"skipped ({count(len(test2reason), 'test')}): {'; '.join(reasons[:3])}"
+                )
+                session.exitstatus = pytest.ExitCode.TESTS_FAILED
+
+    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+        for complaint in self._complaints:
+            terminalreporter.line(printable(f"npu: {complaint}"), red=True)
+
+
+def _reason_for_skipping(report: pytest.TestReport) -> str | None:
+    if not report.skipped:
+        return None
+    if hasattr(report, "wasxfail"):
+        # An expected failure counts as run, unless it never started, as with run=False.
+        return None if report.when == "call" else f"xfail {report.wasxfail}"
+    reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
+    return reason.removeprefix("Skipped: ")
