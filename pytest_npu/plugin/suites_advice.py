@@ -27,12 +27,12 @@ _ARGUMENT = re.compile(rf"(\bpass `?)?(?<![\w./=-])({'|'.join(_ARGUMENT2KEY)})=(
 _CALLS = {
     r"\bassert_parity\(\)|\bcompare\(\)": "the parity check",
     r"@?\brequires_(delegation|parity|latency)\b(?:\(\))?": r"the \1 check",
-    r"\bblame\(\)": "--npu-blame",
+    r"\bcall blame\(\), or ": "",
 }
 #: The rows of a message, with their further lines, that quote a board or name a file.
 _QUOTED = re.compile(r"(^  (?:seen|said|output|model|replay) .*(?:\n {11}.*)*)", re.MULTILINE)
 #: The fields of a test's record that may hold advice.
-_ADVICE = ("cause", "remedy", "caveats")
+_ADVICE = ("cause", "remedy", "caveats", "message")
 
 
 def _toml(value: object) -> str:

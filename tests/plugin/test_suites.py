@@ -114,7 +114,7 @@ def test_a_failure_advises_the_settings_rather_than_python(workspace):
     assert 'max_ms under [tool.pytest-npu.models."slow.tflite"] in pyproject.toml' in text
     assert "would pass with parity.max_steps = " in text and "not quantized" in text
     assert "min_ratio = 0 allows" in record
-    assert not re.search(r"(min_ratio|max_steps|source)=", text + record)
+    assert not re.search(r"(min_ratio|max_steps|source)=|blame\(\)", text + record)
 
 
 @pytest.mark.parametrize(

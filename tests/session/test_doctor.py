@@ -121,11 +121,12 @@ def test_a_converted_model_that_the_bsp_ships(board_of, tmp_path):
         assert examine(board).verdict.startswith("The NPU works")
 
 
-def test_an_unknown_delegate_proves_no_npu(board_of):
-    generic, renamed = board_of("sim-imx95"), board_of("sim-imx95", delegate="/usr/lib/libgpu.so")
-    generic.stack = get_stack("generic")
+@pytest.mark.parametrize("stack", ["generic", "teflon"])
+def test_a_delegate_that_is_not_the_stacks_own_proves_no_npu(board_of, stack):
+    board = board_of("sim-imx95")
+    board.stack = get_stack(stack)
     verdict = "The delegate ran a model correctly, but nothing shows that it used an NPU."
-    assert (examine(generic).verdict, examine(renamed).verdict) == (verdict, verdict)
+    assert examine(board).verdict == verdict
 
 
 def test_a_pass_with_a_caveat_says_so():
