@@ -1,6 +1,7 @@
 """The manual's examples run, its links lead somewhere, and its reference is complete."""
 
 import re
+import shlex
 import shutil
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest_npu
 from fixtures.sim import DIGITS
 from pytest_npu.board.catalog import load_profile
 from pytest_npu.board.profile import Profile
+from pytest_npu.cli import main
 from pytest_npu.plugin.options import _OPTIONS, flag
 
 ROOT = Path(__file__).parent.parent
@@ -32,6 +34,32 @@ def test_the_first_examples_pass_and_the_readmes_failure_is_real(project):
     )
     failed = project.run("--board", "sim-imx95-bsp6.12", "test_0.py")
     assert blocks("README.md", "text")[0] in failed.text
+
+
+def stable(line):
+    """A line of output without its padding, and without the figures that depend on the host."""
+    return " ".join(re.sub(r"<?[\d.]+( ?m?s\b|x\b|% of limit)|={3,}", "", line).split())
+
+
+@pytest.mark.parametrize("page", ["no-code.md", "baselines.md", "reports.md", "ci.md"])
+def test_a_how_to_page_shows_what_its_commands_print(workspace, capsys, page):
+    text = (ROOT / "docs" / page).read_text()
+    pattern = r'^```toml title="(.*?)"\n(.*?)^```|^\$ (.*?)\n(.*?)(?=^\$ |^```)'
+    steps = re.findall(pattern, text, re.M | re.S)
+    assert steps
+    for file, content, command, shown in steps:
+        if file:
+            Path(file).write_text(content)
+            continue
+        program, *arguments = shlex.split(command)
+        capsys.readouterr()
+        if program == "pytest":
+            workspace.runpytest_subprocess(*arguments)
+        else:
+            main(arguments)
+        printed = list(map(stable, capsys.readouterr().out.splitlines()))
+        for line in shown.splitlines():
+            assert line == "..." or stable(line) in printed
 
 
 def test_the_example_profile_loads(tmp_path):
