@@ -29,7 +29,7 @@ _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) els
 
 
 class Settings(Strict):
-    """For one model. docs/ci.md describes each."""
+    """For one model. docs/settings.md describes each."""
 
     model_config = ConfigDict(strict=True)
 

@@ -150,7 +150,9 @@ def test_models_in_addopts_are_skipped_with_no_board(workspace):
 
 def test_the_manual_s_settings_run_with_the_user_s_fixtures(workspace, pytestconfig):
     root = pytestconfig.rootpath
-    (settings,) = re.findall(r"```toml\n(.*?)```", (root / "docs/ci.md").read_text(), re.DOTALL)
+    (settings,) = re.findall(
+        r"```toml\n(.*?)```", (root / "docs/no-code.md").read_text(), re.DOTALL
+    )
     workspace.makepyprojecttoml(settings.replace("max_ms = 500", "max_ms = 50000"))
     shutil.copy(root / "fixtures/models/yolo_like_int8.tflite", workspace.mkdir("build"))
     shutil.copy(root / "fixtures/models/yolo_like_int8.tflite", "models")
