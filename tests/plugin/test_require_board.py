@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_npu.report.record import Run
+from pytest_npu.report.record import RunRecord
 
 REQUIRED = ("--npu-require-board", "--board", "sim-imx95")
 TESTS = """
@@ -25,7 +25,7 @@ def test_a_board_whose_tests_were_all_skipped_fails_the_run(project, workers):
     project.tests(TESTS)
     options = ("--board=sim-imx93", "--npu-report=run.json", "-k", "not known", "-n", workers)
     result = project.run(*REQUIRED, *options)
-    assert (result.ret, Run.load(project.path / "run.json").exit_status) == (1, 1)
+    assert (result.ret, RunRecord.load(project.path / "run.json").exit_status) == (1, 1)
     (said,) = [line for line in result.outlines if "--npu-require-board fails" in line]
     assert "needs sim-imx95 was skipped (3 tests)" in said
     assert "no camera" in said and "no model" in said

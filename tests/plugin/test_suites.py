@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pytest_npu.plugin.suites_advice import reword
-from pytest_npu.report.record import Run
+from pytest_npu.report.record import RunRecord
 
 CHECKS = ("delegation", "parity", "latency")
 GLOB = ("--npu-models", "models/*")
@@ -73,7 +73,7 @@ def test_each_threshold_fails_its_own_test(workspace):
     """)
     result = workspace.runpytest_subprocess("--board=sim-imx95", *GLOB, "--npu-report=run.json")
     result.assert_outcomes(passed=6, failed=4, skipped=3)
-    red = {test.id: test for test in Run.load(workspace.path / "run.json").tests if test.red}
+    red = {test.id: test for test in RunRecord.load(workspace.path / "run.json").tests if test.red}
     assert {key: [f.id for f in t.findings if f.severity == "error"] for key, t in red.items()} == {
         "models/pointer.tflite::delegation": [],
         "models/ratio.tflite::delegation": ["low-delegation"],
@@ -167,7 +167,7 @@ def test_the_manual_s_settings_run_with_the_user_s_fixtures(workspace, pytestcon
     result = workspace.runpytest_subprocess("--board=sim-imx95", *GLOB, *options)
     result.assert_outcomes(passed=8)
     assert result.stdout.str().count("prepared") == 8
-    tests = {test.id: test for test in Run.load(workspace.path / "run.json").tests}
+    tests = {test.id: test for test in RunRecord.load(workspace.path / "run.json").tests}
     assert tests["models/digits.tflite::parity"].models[0].parity.samples == len(samples)
 
 
