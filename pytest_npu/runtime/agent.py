@@ -25,11 +25,12 @@ from pytest_npu.board.shell import LocalLink
 from pytest_npu.errors import BoardError, BoardTimeout, LinkLost, RuntimeCrash
 from pytest_npu.files import MIB
 from pytest_npu.findings import Finding, describe
+from pytest_npu.model.edit import repair
 from pytest_npu.runtime import replies
 from pytest_npu.runtime.channel import Channel, DelegateError
 from pytest_npu.runtime.connection import Connection, last_lines
 from pytest_npu.runtime.interpreter import RemoteInterpreter
-from pytest_npu.runtime.values import LoadOptions
+from pytest_npu.runtime.values import Kernels, LoadOptions
 from pytest_npu.text import printable
 
 if TYPE_CHECKING:
@@ -306,3 +307,14 @@ def host_agent() -> Agent:
         )
         atexit.register(agent.close)
     return agent
+
+
+def open_tflite_on_host(model: Model, kernels: Kernels) -> RemoteInterpreter:
+    """The TFLite side of ``executor.open_on_host``."""
+    interpreter = host_agent().open(repair(model), LoadOptions(kernels=kernels))
+    try:
+        interpreter.allocate_tensors()
+    except BaseException:
+        interpreter.close()
+        raise
+    return interpreter

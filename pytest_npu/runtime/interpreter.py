@@ -7,13 +7,15 @@ what it knows for certain: an input that fits waits for ``invoke()``, which brin
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import numpy as np
 
 from pytest_npu.runtime import replies
+from pytest_npu.runtime.executor import Feed
 from pytest_npu.runtime.runner import Runner
 from pytest_npu.runtime.values import Array, Details, Inference
 
@@ -92,6 +94,25 @@ class RemoteInterpreter(Runner):
         self._forward("reset_all_variables", check=replies.nothing)
         self._tensors.drop(t.index for t in self.model.subgraphs[0].tensors if t.is_variable)
         self._variables_were_reset()
+
+    def input_shapes(self) -> dict[int, tuple[int, ...]]:
+        return {each["index"]: tuple(each["shape"].tolist()) for each in self.get_input_details()}
+
+    def run_feeds(self, feeds: Iterable[Feed], signature: str | None = None) -> Iterator[Feed]:
+        __tracebackhide__ = True
+        if signature is not None:
+            entry = self.model.signatures[signature]
+            for feed in feeds:
+                got = self._run_signature(signature, {n: feed[i] for n, i in entry.inputs.items()})
+                yield {index: got[name] for name, index in entry.outputs.items()}
+            return
+        for shapes, alike in groupby(feeds, lambda feed: {i: a.shape for i, a in feed.items()}):
+            if changed := shapes.items() - self.input_shapes().items():
+                for index, shape in sorted(changed):
+                    self.resize_tensor_input(index, shape)
+                self.allocate_tensors()
+            for outputs in self._stream(alike, self.set_feed):
+                yield dict(zip(self._outputs, outputs, strict=True))
 
     def reset_state(self) -> None:
         """Put the state back as it was just after loading: unlike the above, all of it."""

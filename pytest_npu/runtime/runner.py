@@ -15,7 +15,9 @@ from pytest_npu.agent.frames import MAX_BODY
 from pytest_npu.errors import UsageError
 from pytest_npu.runtime import replies
 from pytest_npu.runtime.channel import Channel
+from pytest_npu.runtime.executor import Executor, Feed, Partitions
 from pytest_npu.runtime.tensors import Tensors
+from pytest_npu.runtime.tflite.placement import partitions_of
 from pytest_npu.runtime.values import Array, Details, Inference, LoadOptions
 from pytest_npu.text import count
 
@@ -40,7 +42,7 @@ class _Flight:
     error: BaseException | None = None
 
 
-class Runner:
+class Runner(Executor):
     """All of ``RemoteInterpreter`` that a local interpreter lacks, and ``set_tensor``."""
 
     def __init__(
@@ -85,6 +87,15 @@ class Runner:
             self._forward("set_tensor", tensor_index, array, check=replies.nothing)
             tensors.overwritten(tensor_index, array)
 
+    @property
+    def placement(self) -> Partitions | None:
+        return None if self.nodes is None else partitions_of(self.model.subgraphs[0], self.nodes)
+
+    def set_feed(self, feed: Feed) -> None:
+        __tracebackhide__ = True
+        for index, array in feed.items():
+            self.set_tensor(index, array)
+
     def set_inputs(self, *inputs: Any) -> None:
         """Set every input, in the order of their details."""
         __tracebackhide__ = True
@@ -118,12 +129,16 @@ class Runner:
     def run_many(self, samples: Iterable[Any]) -> Iterator[list[Array]]:
         """``run`` each sample, sending ahead so that the link and the board work at once."""
         __tracebackhide__ = True
+        return self._stream(samples, lambda sample: self.set_inputs(*self.as_inputs(sample)))
+
+    def _stream(self, samples: Iterable[T], put: Callable[[T], None]) -> Iterator[list[Array]]:
+        __tracebackhide__ = True
         mine: deque[_Flight] = deque()
         source, room, problem = iter(samples), 1, None
         while True:
             while problem is None and len(mine) < room:
                 try:
-                    self.set_inputs(*self.as_inputs(next(source)))
+                    put(next(source))
                     mine.append(self._take_off())
                 except Exception as error:  # It waits its turn, behind the results before it.
                     problem = error

@@ -1,0 +1,83 @@
+"""What the checks need from a loaded model, whichever runtime holds it."""
+
+from __future__ import annotations
+
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import TYPE_CHECKING, Protocol, Self
+
+from pytest_npu.runtime.values import Array, Inference, Kernels, LoadOptions
+
+if TYPE_CHECKING:
+    from pytest_npu.model import Model
+
+#: Arrays by tensor index, in the subgraph that is run.
+Feed = dict[int, Array]
+#: For each partition on the NPU, the indices of its operators in the first subgraph.
+Partitions = Sequence[Sequence[int]]
+
+#: Given by name, so that the checks import no runtime.
+_HOST_OPENER = "pytest_npu.runtime.agent:open_tflite_on_host"
+
+
+class Executor(Protocol):
+    """A model that is loaded and ready to run. Leaving a ``with`` block closes it.
+
+    A runtime that refuses the model or its inputs raises ``ValueError`` or ``RuntimeError``.
+    """
+
+    model: Model
+    options: LoadOptions
+    #: How many inferences have succeeded.
+    invocations: int
+    #: How long the first inference took on the board, once there has been one.
+    first_ms: float | None
+    #: How many partitions of ``placement`` the runtime has since moved back to the CPU.
+    partitions_lost: int
+    #: Called after each inference, except those of ``time_invokes``.
+    on_inference: Callable[[Inference], None] | None
+
+    @property
+    def placement(self) -> Partitions | None:
+        """What the NPU took when the model was loaded, or ``None`` if the runtime does not say."""
+
+    @property
+    def closed(self) -> bool:
+        """True after ``close()``, a crash, a timeout or the loss of the link."""
+
+    def run_feeds(self, feeds: Iterable[Feed], signature: str | None = None) -> Iterator[Feed]:
+        """Run each feed and yield its outputs. Inputs are resized to fit the feed.
+
+        ``signature`` is a key of ``model.signatures``. Without one the first subgraph runs, and
+        an input that a feed leaves out keeps its value.
+        """
+
+    def time_invokes(self, runs: int) -> list[float]:
+        """Run the present inputs ``runs`` times. Return each time in ms, by the board's clock."""
+
+    def input_shapes(self) -> dict[int, tuple[int, ...]]:
+        """The present shape of each input of the first subgraph, by tensor index."""
+
+    def inputs_set(self) -> Feed:
+        """The inputs that have been given a value. These arrays are never changed afterwards."""
+
+    def set_feed(self, feed: Feed) -> None:
+        """Set inputs of the first subgraph, without resizing them or running the model."""
+
+    def reset_state(self) -> None:
+        """Put a stateful model back as it was just after loading."""
+
+    def close(self) -> None:
+        """Unload the model."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def open_on_host(model: Model, kernels: Kernels = "default") -> Executor:
+    """Load a model on this machine's CPU, in another process so that a crash spares pytest."""
+    executor: Executor = pkgutil.resolve_name(_HOST_OPENER)(model, kernels)
+    return executor

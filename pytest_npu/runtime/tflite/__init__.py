@@ -1,0 +1,1 @@
+"""The TFLite runtime: the methods of its ``Interpreter``, for a model in another process."""
