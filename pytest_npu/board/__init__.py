@@ -1,1 +1,1 @@
-"""Boards: profiles, the link to them, and the rig that powers them."""
+"""Boards: their profiles, the links that run commands on them, and their power and flashing."""

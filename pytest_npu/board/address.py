@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pytest_npu.errors import UsageError
 
-#: The password for SSH and sudo comes only from here, since command lines are public.
+#: The password for SSH and sudo comes from here, since other users can read a command line.
 PASSWORD_VARIABLE = "PYTEST_NPU_PASSWORD"
 
 _FORM = re.compile(
@@ -19,6 +19,8 @@ _FORM = re.compile(
 
 @dataclass(frozen=True)
 class Address:
+    """Where ssh finds a board. A part that the user left out is ``None``."""
+
     host: str
     user: str | None = None
     port: int | None = None

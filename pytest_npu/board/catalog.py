@@ -138,7 +138,7 @@ def _check_nodes(root: yaml.Node | None) -> None:
 
 
 def _reads_back(node: yaml.Node) -> bool:
-    """Whether YAML's reading of a scalar prints as it was typed. The schema converts the rest."""
+    """Whether a scalar survives YAML's conversion unchanged: ``5`` does, ``6.10`` does not."""
     kind = node.tag.rpartition(":")[2]
     if kind in ("int", "float", "bool", "timestamp"):
         return kind != "timestamp" and str(yaml.safe_load(node.value)).lower() == node.value

@@ -1,4 +1,4 @@
-"""Running the model's side of things in a container on the board."""
+"""A link that runs its commands, and so the agent, in a container on the board."""
 
 from __future__ import annotations
 

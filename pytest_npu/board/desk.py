@@ -11,6 +11,8 @@ from pytest_npu.errors import LabError
 
 
 class DeskRig(Rig):
+    """The board that ``--npu-host`` names."""
+
     def __init__(self, request: Request) -> None:
         self.name = str(request.host)
         self.target = None
@@ -35,6 +37,8 @@ class DeskRig(Rig):
 
 
 class DeskSupply(Supply):
+    """Offers that one board."""
+
     def count(self) -> int:
         return 1
 

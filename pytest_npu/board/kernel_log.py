@@ -14,6 +14,8 @@ _READ = "read id < /proc/sys/kernel/random/boot_id; echo $id; dmesg"
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The kernel log at one moment."""
+
     boot_id: str
     #: ``None`` when this user may not read the log.
     lines: tuple[str, ...] | None
@@ -25,7 +27,7 @@ class Snapshot:
             return (), False
         if self.boot_id != earlier.boot_id or not old:
             return new, True
-        # The ring drops old lines, and may cut the first one that it keeps.
+        # The ring buffer drops old lines, and may cut the first one that it keeps.
         for skip in (0, 1):
             if kept := _overlap(old, new[skip:]):
                 return new[skip + kept :], True
@@ -41,6 +43,8 @@ def _overlap(old: tuple[str, ...], new: tuple[str, ...]) -> int:
 
 
 class KernelLog:
+    """Reads a board's ``dmesg``, as root if the user alone may not."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._root = False

@@ -10,6 +10,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class CommandResult:
+    """The exit status and output of a command on the board."""
+
     returncode: int
     stdout: str
     stderr: str
@@ -20,7 +22,10 @@ class CommandResult:
 
 
 class Link(ABC):
-    """Failures are ``LinkLost`` and ``BoardTimeout``; a command's own status is a result."""
+    """Runs commands on a board, and copies files.
+
+    A broken link raises ``LinkLost`` or ``BoardTimeout``. A command that fails raises nothing.
+    """
 
     @abstractmethod
     def spawn(self, command: str, *, root: bool = False) -> subprocess.Popen[bytes]:

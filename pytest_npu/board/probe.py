@@ -14,7 +14,7 @@ _RELEASE = re.compile(r"(?<![\d.])(\d+\.\d+\.\d+)[_-]([12]\.\d\.\d)(?![\d.])")
 
 
 def read_files(link: Link, *globs: str, root: bool = False) -> dict[str, str]:
-    """The text of every readable file that matches, in one round trip. Quote what is no glob."""
+    """Read all files that match, in one round trip. The caller must quote a literal path."""
     listed = link.run(
         f'for f in {" ".join(globs)}; do [ -f "$f" ] && [ -r "$f" ] && '
         '{ printf "\\036%s\\037" "$f"; cat "$f"; }; done 2>/dev/null',
@@ -29,7 +29,7 @@ def _by_name(files: dict[str, str]) -> dict[str, str]:
 
 
 def read_info(link: Link, profile: Profile) -> BoardInfo:
-    """What the board's own OS shows. The runtime's versions are the agent's to add."""
+    """Read the board's identity from its OS. The agent adds the runtime's versions later."""
     name2text = _by_name(
         read_files(
             link,
@@ -56,7 +56,7 @@ def read_info(link: Link, profile: Profile) -> BoardInfo:
 
 
 def _bsp(kernel: str | None, os_release: str | None) -> str | None:
-    """A BSP is named after its kernel, and few images keep the rest of the name."""
+    """Find the BSP's name, or else the kernel version with which that name starts."""
     if release := _RELEASE.search(f"{kernel} {os_release}"):
         return f"{release[1]}_{release[2]}"
     version = re.match(r"\d+\.\d+\.\d+", kernel or "")
@@ -70,7 +70,7 @@ def _firmware(link: Link, path: str | None) -> str | None:
 
 
 def read_conditions(link: Link) -> dict[str, float | str | None]:
-    """What moves timings: the hottest thermal zone, and the CPUs' governors."""
+    """Read what affects timings: the hottest thermal zone, and the CPUs' governors."""
     files = read_files(
         link,
         "/sys/class/thermal/thermal_zone*/temp",

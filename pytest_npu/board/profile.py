@@ -30,6 +30,8 @@ Name = Annotated[str, Field(min_length=1)]
 
 
 class RemoteprocSpec(Strict):
+    """The profile's ``remoteproc`` key: the processor that runs the NPU's firmware."""
+
     #: What ``/sys/class/remoteproc/*/name`` reads.
     name: Name
     #: The state falls back to ``offline`` when nothing uses the NPU.
@@ -47,6 +49,8 @@ class Timeouts(Strict):
 
 
 class ConverterSpec(Strict):
+    """The profile's ``converter`` key: how to run the vendor's converter."""
+
     #: The program, or a folder that holds it. By default it is looked for on PATH.
     path: str | None = None
     #: The NPU to convert for, as the converter names it.
@@ -66,6 +70,8 @@ class StrategyStates(Strict):
 
 
 class LabSpec(Strict):
+    """The profile's ``lab`` key: how to find, boot and flash the board with labgrid."""
+
     #: The tags of this kind's places. By default ``board`` is the profile's name.
     tags: dict[str, Text] = Field(default_factory=dict)
     uboot_prompt: str | None = None

@@ -43,6 +43,8 @@ class RemoteprocError(BoardError):
 
 @dataclass(frozen=True)
 class Event:
+    """A boot, stop or crash of a remote processor, from the kernel log."""
+
     kind: _Kind
     #: The kernel's words.
     line: str
@@ -55,6 +57,7 @@ class Scope:
     link: Callable[[], Link]
     #: What the kernel logged during the test, and whether anything could have been missed.
     log: Callable[[], tuple[str, bool]]
+    #: The labelled rows that name the board in a message.
     rows: tuple[tuple[str, str], ...] = ()
     #: Whether each changed processor was up, and its firmware, before the test changed it.
     folder2original: dict[str, tuple[Remoteproc, bool, str]] = field(default_factory=dict)
@@ -115,8 +118,10 @@ class Remoteproc:
             "Check that the device tree enables it and that its driver is loaded.",
             f"{_CLASS} holds: {', '.join(self._folder2name().values()) or 'nothing'}",
         )
-        headline = f"Remoteproc {self.name} is absent."
-        raise CheckFailed(describe(headline, self._scope.rows, [finding]), [finding])
+        raise self._failure(f"Remoteproc {self.name} is absent.", finding)
+
+    def _failure(self, headline: str, *findings: Finding) -> CheckFailed:
+        return CheckFailed(describe(headline, self._scope.rows, findings), findings)
 
     def _read(self, attribute: str) -> str:
         result = self._scope.link().run(f"cat {_CLASS}/{self._folder()}/{attribute}")
@@ -139,7 +144,7 @@ class Remoteproc:
 
     @property
     def read_only(self) -> bool:
-        """Whether the driver keeps start and stop to itself, even from root."""
+        """Whether only its driver can start and stop it. Then even root cannot."""
         if self.name is None:
             return False
         mode = self._scope.link().run(f"ls -lL {_CLASS}/{self._folder()}/state").stdout[:10]
@@ -172,11 +177,11 @@ class Remoteproc:
 
     def _events(self, log: str) -> list[Event]:
         name = re.escape(str(self.name))
-        twins = {f for f, n in self._folder2name().items() if n == self.name} - {self._find()}
+        namesakes = {f for f, n in self._folder2name().items() if n == self.name} - {self._find()}
         return [
             Event(kind, line)
             for line in log.splitlines()
-            if str(self.name) in line and not any(f"{twin}:" in line for twin in twins)
+            if str(self.name) in line and not any(f"{other}:" in line for other in namesakes)
             for kind, pattern in _EVENTS.items()
             if re.search(pattern.format(name=name), line)
         ]
@@ -272,7 +277,7 @@ class Remoteproc:
         while (seen := self._read("state")) != state:
             if time.monotonic() > deadline:
                 headline = f"Remoteproc {self.name} is {seen}, not {state}, after {timeout:g} s."
-                raise CheckFailed(describe(headline, self._scope.rows))
+                raise self._failure(headline)
             time.sleep(0.05)
 
     def assert_healthy(self) -> None:
@@ -304,4 +309,4 @@ class Remoteproc:
             )
         else:
             return
-        raise CheckFailed(describe(headline, self._scope.rows, [finding]), [finding])
+        raise self._failure(headline, finding)

@@ -13,12 +13,12 @@ from functools import cached_property
 from pathlib import Path
 from shlex import quote
 
-from pytest_npu.board.channel import Exchange, as_group_leader, end
 from pytest_npu.board.link import CommandResult, Link
+from pytest_npu.board.shell_framing import FramedCommand, as_group_leader, end_process
 from pytest_npu.errors import BoardError, LinkLost, UsageError
 from pytest_npu.files import MIB
 
-#: When the host goes away the relay's input ends, and it kills whatever the shell still runs.
+#: ``cat`` feeds the shell. When the host disconnects it ends, and the process group is killed.
 _RELAY = 'PATH="$PATH:/usr/sbin:/sbin"; { cat; kill -9 -$$; } | { sh; kill -9 -$$; }'
 _SHELL = as_group_leader(["sh", "-c", _RELAY])
 _BACKGROUND = re.compile(r"(?<![&<>|])&(?![&>])")
@@ -26,7 +26,7 @@ _SUDO_WITH_PASSWORD = "sudo -k -S -p '' "
 
 
 class ShellLink(Link):
-    """Everything but how a shell command is started."""
+    """The base of the SSH and local links. A subclass only says how to start a command."""
 
     def __init__(self, password: str | None = None, env: Mapping[str, str] | None = None) -> None:
         self._password = password
@@ -61,7 +61,7 @@ class ShellLink(Link):
 
     @cached_property
     def _sudo(self) -> str:
-        """The words that make a command root's; none if it is so already, or cannot be."""
+        """The prefix that runs a command as root. Empty if we are root, or sudo is refused."""
         if self.run('test "$(id -u)" = 0 || ! command -v sudo').ok:
             return ""
         if self.run("sudo -k -n true").ok:
@@ -77,26 +77,26 @@ class ShellLink(Link):
             root = root and bool(self._sudo)
             shell = self._root2shell.pop(root, None)
             if shell and shell.poll() is not None:
-                end(shell)
+                end_process(shell)
                 shell = None
             shell = shell or self.spawn(_SHELL, root=root)
-            exchange = Exchange(command)
+            framed = FramedCommand(command)
             try:
-                status = exchange.complete(shell, [os.fsencode(exchange.script)], timeout)
+                status = framed.complete(shell, [os.fsencode(framed.script)], timeout)
             except BaseException:
-                end(shell)
+                end_process(shell)
                 raise
             if _BACKGROUND.search(command):
                 self._retire(shell)
             else:
                 self._root2shell[root] = shell
-            return _result(status, exchange)
+            return _result(status, framed)
 
     def _retire(self, shell: subprocess.Popen[bytes]) -> None:
         """Leave a shell to its background job, whose output must not mix with later commands'."""
         # An SSH server allows ten channels, so the oldest jobs give way.
         while len(self._retired) >= 4:
-            end(self._retired.pop(0))
+            end_process(self._retired.pop(0))
         self._retired.append(shell)
         for pipe in filter(None, (shell.stdout, shell.stderr)):
             threading.Thread(target=_drain, args=[os.dup(pipe.fileno())], daemon=True).start()
@@ -108,13 +108,13 @@ class ShellLink(Link):
         timeout: float = 30,
         sink: Callable[[bytes], object] | None = None,
     ) -> CommandResult:
-        exchange = Exchange(command, reads_input=True)
-        process = self.spawn(exchange.script)
+        framed = FramedCommand(command, reads_input=True)
+        process = self.spawn(framed.script)
         try:
-            status = exchange.complete(process, send, timeout, close_input=True, sink=sink)
+            status = framed.complete(process, send, timeout, close_input=True, sink=sink)
         finally:
-            end(process)
-        return _result(status, exchange)
+            end_process(process)
+        return _result(status, framed)
 
     def put(self, local: Path, remote: str, *, timeout: float = 600) -> None:
         try:
@@ -156,7 +156,7 @@ class ShellLink(Link):
         shells = [*self._root2shell.values(), *self._retired]
         self._root2shell, self._retired = {}, []
         for shell in shells:
-            end(shell)
+            end_process(shell)
 
 
 class LocalLink(ShellLink):
@@ -178,9 +178,9 @@ def _operand(path: str) -> str:
     return f"./{path}" if path.startswith("-") else path
 
 
-def _result(status: int, exchange: Exchange) -> CommandResult:
+def _result(status: int, framed: FramedCommand) -> CommandResult:
     return CommandResult(
-        status, exchange.stdout.decode(errors="replace"), exchange.stderr.decode(errors="replace")
+        status, framed.stdout.decode(errors="replace"), framed.stderr.decode(errors="replace")
     )
 
 

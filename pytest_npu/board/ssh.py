@@ -16,16 +16,17 @@ from shlex import quote
 from typing import Any
 
 from labgrid import Target
-from labgrid.driver import ExecutionError, SSHDriver
+from labgrid.driver import ExecutionError
 from labgrid.resource import NetworkService
 
 from pytest_npu.board.address import PASSWORD_VARIABLE, Address
+from pytest_npu.board.labgrid_compat import CustomLoginDriver, ssh_program
 from pytest_npu.board.link import Link
 from pytest_npu.board.rig import Request
 from pytest_npu.board.shell import LocalLink, ShellLink
 from pytest_npu.errors import LabError
 
-#: Waiting does not cure these.
+#: Errors of ssh after which another try is useless.
 _FINAL = re.compile("Permission denied|Could not resolve|Host key verification|Bad configuration")
 
 
@@ -42,7 +43,7 @@ class SshLink(ShellLink):
         service = driver.networkservice
         # Once the master is gone a channel must fail, and not log in on its own.
         self._ssh = [
-            *(driver._ssh, "-x", "-T", *driver.ssh_prefix, "-o", "ProxyCommand=false"),
+            *(ssh_program(driver), "-x", "-T", *driver.ssh_prefix, "-o", "ProxyCommand=false"),
             *("-p", str(service.port), "-l", driver.username or service.username),
         ]
         self._address = service.address
@@ -62,13 +63,16 @@ class SshLink(ShellLink):
             self.driver.target.deactivate(self.driver)
 
 
-class _Driver(SSHDriver):  # type: ignore[misc]
-    """Gives up early where it can, says why, and keeps the user's environment with a password."""
+class _Driver(CustomLoginDriver):
+    """Logs in like labgrid's driver, but stops at a permanent error and quotes ssh's reason.
+
+    Labgrid would also clear ssh's environment, and so its agent, when a password is given.
+    """
 
     secret: str | None = None
     options: tuple[str, ...] = ()
 
-    def _start_own_master(self) -> Any:
+    def log_in(self) -> Any:
         # ssh keeps the first value of an option, and the prefix comes before labgrid's own.
         options = ["ControlPersist=10", "ServerAliveInterval=5", "ServerAliveCountMax=4"]
         if self.secret is not None:
@@ -78,12 +82,8 @@ class _Driver(SSHDriver):  # type: ignore[misc]
         while True:
             try:
                 with _quiet(self.logger), _askpass(self.secret):
-                    return self._start_own_master_once(max(1, round(deadline - time.monotonic())))
+                    return self.try_login(max(1, round(deadline - time.monotonic())))
             except ExecutionError as error:
-                self.process.kill()
-                self.process.wait()
-                self.process.stdout.close()
-                shutil.rmtree(self.tmpdir, ignore_errors=True)
                 said = b" ".join(error.stdout or ()).decode(errors="replace")
                 reason = " ".join(said.split())[-400:] or "no answer"
                 if _FINAL.search(reason) or time.monotonic() + 0.5 > deadline:

@@ -9,7 +9,7 @@ import pytest
 
 from fixtures.processes import eventually, holding
 from fixtures.sshd import ALIAS, free_port, running_sshd
-from pytest_npu.board import channel
+from pytest_npu.board import shell_framing
 from pytest_npu.board.catalog import load_profile
 from pytest_npu.board.kernel_log import Snapshot
 from pytest_npu.board.link import CommandResult
@@ -112,7 +112,7 @@ def test_a_board_without_setsid_has_its_commands_killed_too(tmp_path):
 
 
 def test_a_flood_is_refused(link, monkeypatch):
-    monkeypatch.setattr(channel, "MAX_OUTPUT", 1 << 20)
+    monkeypatch.setattr(shell_framing, "MAX_OUTPUT", 1 << 20)
     with pytest.raises(BoardError, match="limit of 1 MiB"):
         link.run("yes")
 

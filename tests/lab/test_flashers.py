@@ -295,7 +295,7 @@ def test_a_flasher_does_not_outlive_a_killed_pytest(tmp_path):
     pipe = tmp_path / "pipe"
     os.mkfifo(pipe)
     words = ["sh", "-c", f"(sleep 600; true) > {shlex.quote(str(pipe))}; true"]
-    code = f"import {tools.__name__} as t; t.Workbench('evk', print).run({words!r}, 600)"
+    code = f"import {tools.__name__} as t; t.FlashHost('evk', print).run({words!r}, 600)"
     with subprocess.Popen([sys.executable, "-c", code]) as process, pipe.open() as held:
         process.kill()
         # The pipe ends when the last of the flasher's processes does.

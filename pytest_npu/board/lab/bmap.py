@@ -13,6 +13,8 @@ from pytest_npu.files import MIB, read_bytes
 
 
 class BlockMap:
+    """A ``.bmap`` file: the ranges of an image that hold data, with their checksums."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
         data = read_bytes(path, "block map", 64 * MIB)

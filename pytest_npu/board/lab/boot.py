@@ -15,7 +15,7 @@ from pytest_npu.board.ssh import LoginRefused
 from pytest_npu.errors import LabError
 
 #: What the console shows when waiting longer is of no use: the cause's name, text and remedy.
-_DEAD_ENDS = {
+_FATAL_OUTPUT = {
     r"Kernel panic - not syncing": (
         "kernel-panic",
         "the kernel panicked while booting",
@@ -33,7 +33,7 @@ _AT_BOOTLOADER = (
     "flash the board (--npu-flash), and check its boot switches",
 )
 _LINUX = re.compile(r"Starting kernel|Linux version \d|Booting Linux")
-#: A prompt that stays the last thing on the console for this long is one.
+#: The bootloader counts as idle when nothing follows its prompt for this long.
 _IDLE_SECONDS = 1.5
 
 
@@ -47,7 +47,7 @@ class Boot:
     mark: int
 
     def wait(self, login: Login, silence: float | None = None) -> Link:
-        """``silence`` gives up early on a board that has printed nothing by then."""
+        """Wait for a login. Give up after ``silence`` seconds if the console is still empty."""
         timeouts = self.profile.timeouts
         started = time.monotonic()
         refused_since = None
@@ -67,7 +67,7 @@ class Boot:
             except LabError as error:
                 problem = error
             waited = time.monotonic() - started
-            silent = self.console and not self.console.trouble and not self._text().strip()
+            silent = self.console and not self.console.problem and not self._text().strip()
             if waited > (min(silence, timeouts.boot) if silence and silent else timeouts.boot):
                 raise self._timed_out(waited, problem)
             time.sleep(0.2)
@@ -79,16 +79,16 @@ class Boot:
         return self.console.text(self.mark) if self.console else ""
 
     def _watch(self, seconds: float) -> bool:
-        """Wait a while for Linux's prompt, and raise if the console shows a dead end."""
+        """Wait a while for Linux's prompt. Raise if the console shows that the boot failed."""
         if not self.console:
             return False
         self.console.open()
         prompt = re.escape(self.profile.lab.uboot_prompt or "=> ")
         bootloader = re.compile(rf"(?:{prompt}|\n\S*=> )\Z")
-        anything = "|".join([bootloader.pattern, LOGIN_PROMPT.pattern, *_DEAD_ENDS])
+        anything = "|".join([bootloader.pattern, LOGIN_PROMPT.pattern, *_FATAL_OUTPUT])
         self.console.wait_for(re.compile(anything), self.mark, seconds)
         text = self._text()
-        for pattern, words in _DEAD_ENDS.items():
+        for pattern, words in _FATAL_OUTPUT.items():
             if re.search(pattern, text):
                 raise self.failure(*words)
         if bootloader.search(text[-200:]):
@@ -107,8 +107,8 @@ class Boot:
             return self.failure("no-boot", f"Linux started, and had not come up {after}")
         if text.strip():
             return self.failure("no-boot", f"the bootloader had not started Linux {after}")
-        if not self.console or self.console.trouble:
-            why = f"cannot be read ({self.console.trouble})" if self.console else "is not wired"
+        if not self.console or self.console.problem:
+            why = f"cannot be read ({self.console.problem})" if self.console else "is not wired"
             return self.failure("no-boot", f"{after}: {problem}; the serial console {why}")
         return self.failure(
             "no-boot",

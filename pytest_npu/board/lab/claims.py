@@ -16,7 +16,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 from labgrid.remote.common import ReservationState
 
 from pytest_npu.board.lab import watchdog
-from pytest_npu.board.lab.coordinator import Coordinator, Refused
+from pytest_npu.board.lab.coordinator import Coordinator, RequestRefused
 from pytest_npu.board.lab.failure import failure
 from pytest_npu.errors import LabError
 from pytest_npu.files import cache_dir
@@ -26,7 +26,7 @@ _Filter = frozenset[tuple[str, str]]
 
 @dataclass(frozen=True)
 class HostLock:
-    """For a board that no coordinator keeps. The kernel frees it with the process."""
+    """A file lock for a board that has no coordinator. It ends with the process."""
 
     lock: BaseFileLock
 
@@ -43,8 +43,12 @@ class HostLock:
 
 
 @dataclass(frozen=True)
-class Lease:
-    """A place. With ``lock``, it is the user's own: shared among their processes, and kept."""
+class PlaceLease:
+    """A coordinator's place that this process may use.
+
+    If we acquired it, ``guard`` is the watchdog that frees it should this process die. If the user
+    acquired it, it stays acquired, and ``lock`` keeps the user's other processes off it.
+    """
 
     coordinator: Coordinator
     place: str
@@ -69,10 +73,15 @@ class Lease:
         # Should this fail, the watchdog goes on trying once the process has ended.
         elif watchdog.give_back(self.coordinator.address, self.coordinator.holder, self.place):
             assert self.guard
-            watchdog.dismiss(self.guard)
+            watchdog.stop(self.guard)
 
 
-class Queue:
+#: What keeps others off a board. ``confirm()`` raises ``LabError`` if it may have been lost, and
+#: ``release()`` never raises.
+Claim = HostLock | PlaceLease
+
+
+class Reservations:
     """This process's reservations, which keep its turn while it waits."""
 
     def __init__(self, coordinator: Coordinator) -> None:
@@ -80,34 +89,35 @@ class Queue:
         self._filter2token: dict[_Filter, str] = {}
         self._by_name = False
         self._guard: subprocess.Popen[bytes] | None = None
-        #: Why the coordinator last refused a place that it had allotted.
+        #: Why the coordinator last refused a place that it had allocated to us.
         self.refusal = ""
 
-    def poll(self, places: Collection[str], tags: Mapping[str, str] | None) -> Lease | None:
-        """Lease one of ``places`` if it is our turn. ``tags`` match just those, if any do.
+    def poll(self, places: Collection[str], tags: Mapping[str, str] | None) -> PlaceLease | None:
+        """Lease one of ``places`` if it is our turn.
 
-        A filter cannot leave a place out, so otherwise each place is reserved by its name.
+        Give ``tags`` if they match exactly those places. Without them each place is reserved by
+        its name, since a reservation's filter cannot leave a place out.
         """
         wanted = {frozenset({("name", place)}) for place in places}
         coordinator = self._coordinator
         if wanted:
-            _sign_in(coordinator)
-            _reap(coordinator)
+            _register_holder(coordinator)
+            _free_abandoned(coordinator)
             self._guard = self._guard or watchdog.start(coordinator.address, coordinator.holder)
             if tags and not self._by_name:
                 wanted = {frozenset(tags.items())}
         self._cancel(self._filter2token.keys() - wanted)
-        for wish in sorted(wanted, key=sorted):
-            place = self._allotted(wish)
+        for tag_filter in sorted(wanted, key=sorted):
+            place = self._allocated_place(tag_filter)
             if place and place in places and self._acquire(place):
                 # The coordinator offers a freed place only on its next round, which the last
                 # cancellation starts. An acquired place needs no reservation.
-                self._cancel([*self._filter2token.keys() - {wish}, wish])
+                self._cancel([*self._filter2token.keys() - {tag_filter}, tag_filter])
                 guard, self._guard = self._guard, None
-                return Lease(coordinator, place, coordinator.holder, guard=guard)
+                return PlaceLease(coordinator, place, coordinator.holder, guard=guard)
         return None
 
-    def __enter__(self) -> Queue:
+    def __enter__(self) -> Reservations:
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
@@ -115,23 +125,23 @@ class Queue:
             self._cancel(list(self._filter2token))
             # After an error, a request may have gone through whose answer we never saw.
             if self._guard and not error:
-                watchdog.dismiss(self._guard)
+                watchdog.stop(self._guard)
 
-    def _allotted(self, wish: _Filter) -> str | None:
+    def _allocated_place(self, tag_filter: _Filter) -> str | None:
         reservation: Any = None
-        if token := self._filter2token.get(wish):
-            with contextlib.suppress(Refused):
+        if token := self._filter2token.get(tag_filter):
+            with contextlib.suppress(RequestRefused):
                 reservation = self._coordinator.call("PollReservation", token=token).reservation
         if not reservation or reservation.state >= ReservationState.expired.value:
-            filters = {"main": {"filter": dict(wish)}}
+            filters = {"main": {"filter": dict(tag_filter)}}
             reservation = self._coordinator.call("CreateReservation", filters=filters).reservation
-            self._filter2token[wish] = reservation.token
+            self._filter2token[tag_filter] = reservation.token
         return reservation.allocations.get("main") or None
 
     def _acquire(self, place: str) -> bool:
         try:
             self._coordinator.call("AcquirePlace", placename=place)
-        except Refused as error:
+        except RequestRefused as error:
             # Another place may hold one of its resources; the rest should get their chance.
             self._by_name, self.refusal = True, str(error)
             return False
@@ -139,10 +149,12 @@ class Queue:
         self._coordinator.call("AllowPlace", placename=place, user=self._coordinator.user)
         return True
 
-    def _cancel(self, wishes: Collection[_Filter]) -> None:
-        for wish in wishes:
-            with contextlib.suppress(Refused):
-                self._coordinator.call("CancelReservation", token=self._filter2token.pop(wish))
+    def _cancel(self, filters: Collection[_Filter]) -> None:
+        for tag_filter in filters:
+            with contextlib.suppress(RequestRefused):
+                self._coordinator.call(
+                    "CancelReservation", token=self._filter2token.pop(tag_filter)
+                )
 
 
 def _hashed(key: str) -> str:
@@ -159,21 +171,21 @@ def _try_lock(path: Path) -> BaseFileLock | None:
 
 
 def _holders(coordinator: Coordinator) -> Path:
-    """Has a file for each of this user's processes that may hold places, locked while it lives."""
+    """The folder in which each of this user's processes keeps a file locked while it lives."""
     return cache_dir(f"holders/{_hashed(f'{coordinator.address} {coordinator.user}')}")
 
 
 @functools.cache
-def _sign_in(coordinator: Coordinator) -> BaseFileLock:
+def _register_holder(coordinator: Coordinator) -> BaseFileLock:
     lock = FileLock(_holders(coordinator) / quote(coordinator.holder, safe=""), thread_local=False)
     lock.acquire()
     return lock
 
 
-def _reap(coordinator: Coordinator) -> None:
+def _free_abandoned(coordinator: Coordinator) -> None:
     """Free what a process of this user left when its watchdog died with it, as in a reboot."""
-    for sign in _holders(coordinator).iterdir():
-        if lock := _try_lock(sign):
-            if watchdog.give_back(coordinator.address, unquote(sign.name)):
-                sign.unlink(missing_ok=True)
+    for file in _holders(coordinator).iterdir():
+        if lock := _try_lock(file):
+            if watchdog.give_back(coordinator.address, unquote(file.name)):
+                file.unlink(missing_ok=True)
             lock.release()

@@ -9,9 +9,9 @@ import time
 from typing import Any
 
 from labgrid.binding import BindingState
-from labgrid.util import PtxExpect
 from pexpect import TIMEOUT
 
+from pytest_npu.board import labgrid_compat
 from pytest_npu.board.lab.failure import reason
 from pytest_npu.files import MIB
 
@@ -20,32 +20,32 @@ _TERMINAL_CODES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|[78c])|[\r\0\x08]")
 
 
 class Console:
-    """A thread is the port's only reader; the driver's own reads are served from the record."""
+    """Reads the port in a thread, and answers the driver's own reads from that recording."""
 
     def __init__(self, driver: Any) -> None:
         self.driver = driver
         #: Why nothing is being recorded, if so.
-        self.trouble: str | None = "it is not open"
+        self.problem: str | None = "it is not open"
         self._record = bytearray()
         self._dropped = 0
         self._cursor = 0
         self._changed = threading.Condition()
         self._stopping = threading.Event()
         self._thread: threading.Thread | None = None
-        self._read, driver._read = driver._read, self._serve
+        self._read = labgrid_compat.replace_console_read(driver, self._serve)
         self._activate, driver.on_activate = driver.on_activate, self._start
         self._deactivate, driver.on_deactivate = driver.on_deactivate, self._stop
         if driver.state is BindingState.active:
             self._record_from_here()
 
     def open(self) -> None:
-        """Record, if that can be done: the port of some boards is there only with the power."""
-        if self.trouble:
+        """Try to start recording. On some boards the port exists only while the power is on."""
+        if self.problem:
             try:
                 self.driver.target.deactivate(self.driver)
                 self.driver.target.activate(self.driver)
             except Exception as error:
-                self.trouble = reason(error)
+                self.problem = reason(error)
 
     def mark(self) -> int:
         with self._changed:
@@ -63,21 +63,21 @@ class Console:
         return bool(found)
 
     def press_enter(self) -> None:
-        self.driver._write(b"\n")
+        labgrid_compat.write_to_console(self.driver, b"\n")
 
     def start_over(self) -> None:
-        """The drivers on top must not take an earlier prompt for the present one."""
+        """Skip past output, so that a shell or U-Boot driver does not match an old prompt."""
         for client in self.driver.clients:
             self.driver.target.deactivate(client)
         self._cursor = self.mark()
-        self.driver._expect = PtxExpect(self.driver)
+        labgrid_compat.clear_console_buffer(self.driver)
 
     def _start(self) -> None:
         self._activate()
         self._record_from_here()
 
     def _record_from_here(self) -> None:
-        self._cursor, self.trouble = self.mark(), None
+        self._cursor, self.problem = self.mark(), None
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._pump, args=[self._stopping], daemon=True)
         self._thread.start()
@@ -86,7 +86,7 @@ class Console:
         self._stopping.set()
         if self._thread:
             self._thread.join(10)
-        self.trouble = "it is not open"
+        self.problem = "it is not open"
         # Closing a port that has gone fails, and the driver would then count as active for good.
         with contextlib.suppress(Exception):
             self._deactivate()
@@ -98,10 +98,10 @@ class Console:
             except TIMEOUT:
                 data = b""
             except Exception as error:
-                self.trouble = reason(error)
+                self.problem = reason(error)
                 stopping.wait(0.1)
                 continue
-            self.trouble = None
+            self.problem = None
             if not data:
                 # Some drivers return at once.
                 stopping.wait(0.01)

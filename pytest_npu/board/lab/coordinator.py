@@ -7,7 +7,6 @@ import atexit
 import contextlib
 import functools
 import getpass
-import logging
 import os
 import secrets
 import socket
@@ -26,10 +25,11 @@ from labgrid.util.proxy import proxymanager
 
 from pytest_npu.board.lab.failure import failure, reason
 from pytest_npu.board.lab.watchdog import DEFAULT_PORT, OWN_CONNECTION
+from pytest_npu.board.labgrid_compat import AnyHolderMixin, QuietStream
 from pytest_npu.errors import LabError, UsageError
 
 _T = TypeVar("_T")
-#: In a holder's name, this marks a lease of ours, as against a place that a person acquired.
+#: In a holder's name, this marks a lease of ours, unlike a place that a person acquired.
 LEASE_MARK = "+npu-"
 _CALL_SECONDS = 30
 _CONNECT_SECONDS = 10
@@ -44,12 +44,14 @@ _CHANNEL = (
 )
 
 
-class Refused(LabError):
+class RequestRefused(LabError):
     """The coordinator answered, and said no."""
 
 
 @dataclass(frozen=True)
 class Place:
+    """A board as the coordinator lists it. ``holder`` has acquired it."""
+
     name: str
     tags: Mapping[str, str]
     holder: str | None
@@ -66,7 +68,7 @@ class Place:
         return "offline" if not self.online else "reserved" if self.reserved else "free"
 
 
-class _Session(ClientSession):  # type: ignore[misc]
+class _Session(AnyHolderMixin, ClientSession):  # type: ignore[misc]
     host: str
 
     def gethostname(self) -> str:
@@ -78,33 +80,30 @@ class _Session(ClientSession):  # type: ignore[misc]
         data = data or {**(old.data if old else {}), "avail": False, "gone": True}
         await super().on_resource_changed(exporter, group, name, data)
 
-    def _check_allowed(self, place: Any) -> None:
-        """The user's own places do not bear this session's name; ``Place`` tells them."""
-
 
 @functools.cache
 def coordinator_at(address: str) -> Coordinator:
-    """Nothing is connected before the first question."""
+    """This process's client for that address. It connects when it is first used."""
     return Coordinator(address)
 
 
 @functools.cache
 def _loop() -> asyncio.AbstractEventLoop:
-    """A thread of its own keeps the view of the lab fresh while tests run."""
+    """The event loop, in a thread that receives the coordinator's updates while tests run."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="labgrid", daemon=True).start()
-    # Labgrid logs a lost coordinator to the root logger; the error that we raise says it once.
-    logging.getLogger().addFilter(lambda record: record.threadName != "labgrid")
     return loop
 
 
 class Coordinator:
+    """A blocking client of one coordinator, which connects again after a break."""
+
     def __init__(self, address: str) -> None:
         self.address = address
         host = os.environ.get("LG_HOSTNAME") or socket.gethostname()
         login = os.environ.get("LG_USERNAME") or getpass.getuser()
         self._host = f"{host}{LEASE_MARK}{secrets.token_hex(4)}"
-        #: What labgrid-client calls the user, and what this process's leases bear.
+        #: The user's name in labgrid-client, and the name under which this process leases.
         self.user, self.holder = f"{host}/{login}", f"{self._host}/{login}"
         self._session: Any = None
         self._given_up = False
@@ -134,7 +133,7 @@ class Coordinator:
             raise LabError(f"coordinator {self.address}: {' '.join(error.args)}") from None
 
     def call(self, method: str, **fields: object) -> Any:
-        """Make a request, and wait until the view shows its effect."""
+        """Make a request, and wait until ``places()`` shows its effect."""
         session = self._connected()
 
         async def request() -> Any:
@@ -148,7 +147,7 @@ class Coordinator:
             return _run(request(), _CALL_SECONDS)
         except grpc.RpcError as error:
             if error.code() is not grpc.StatusCode.UNAVAILABLE:
-                raise Refused(f"coordinator {self.address}: {error.details()}") from None
+                raise RequestRefused(f"coordinator {self.address}: {error.details()}") from None
             raise self._lost("the connection broke") from None
         except TimeoutError:
             raise self._lost(f"no answer in {_CALL_SECONDS} s") from None
@@ -165,7 +164,7 @@ class Coordinator:
             manager.session = other
 
     def forget(self, place: str) -> None:
-        """Labgrid would go on polling every remote resource that it ever made."""
+        """Drop a place's resources, which labgrid would otherwise go on polling."""
         manager = RemotePlaceManager.get()
         for resources in (manager.resources, manager.unmanaged_resources):
             resources[:] = [it for it in resources if (it.parent or it).name != place]
@@ -219,6 +218,8 @@ class Coordinator:
         await session.close()
         session.channel = grpc.aio.insecure_channel(target, _CHANNEL)
         session.stub = CoordinatorStub(session.channel)
+        open_stream = session.stub.ClientStream
+        session.stub.ClientStream = lambda requests: QuietStream(open_stream(requests))
         try:
             await session.start()
         except BaseException:

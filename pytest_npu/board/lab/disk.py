@@ -30,7 +30,9 @@ _MAX_PARTITIONS = 256
 
 
 @dataclass(frozen=True)
-class Contents:
+class DiskContents:
+    """What identifies a disk image, and where its file systems are."""
+
     size: int
     sha256: str
     #: Where the first partition starts and the last one ends; 0 without a partition table.
@@ -40,12 +42,12 @@ class Contents:
     filesystems: dict[str, list[int]]
     #: The ``/proc/version`` of each kernel that is stored uncompressed.
     kernels: list[str]
-    #: It names the stamp somewhere, as a copy of a flashed board does.
+    #: The image holds the stamp file's name, as a copy of a flashed board's disk does.
     stamped: bool
 
 
 def filesystem(head: bytes) -> str | None:
-    """What tells the file system that starts with ``head`` from any made at another time."""
+    """Identify the file system that starts with ``head``. Each run of mkfs gives another id."""
     for name, offset, magic, spans in _FILESYSTEMS:
         if len(head) >= HEAD and head.startswith(magic, offset):
             parts = [head[start : start + size] for start, size in spans]
@@ -63,7 +65,7 @@ def never_written(head: bytes) -> bool:
     )
 
 
-def scan(chunks: Iterable[bytes]) -> Contents:
+def scan(chunks: Iterable[bytes]) -> DiskContents:
     stream = _Stream(iter(chunks))
     partitions, filesystems = [], {}
     for start, size in _partitions(stream):
@@ -72,7 +74,7 @@ def scan(chunks: Iterable[bytes]) -> Contents:
             filesystems[found] = [start, size]
     while stream.advance():
         pass
-    return Contents(
+    return DiskContents(
         stream.size,
         stream.digest.hexdigest(),
         min((start for start, _ in partitions), default=0),

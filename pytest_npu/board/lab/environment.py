@@ -2,32 +2,20 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from labgrid import Environment, target_factory
-from labgrid.config import Config
+from labgrid import target_factory
 
 from pytest_npu.board.lab.failure import reason
+from pytest_npu.board.labgrid_compat import ImportOnceEnvironment, resource_list
 from pytest_npu.errors import UsageError
 
 
-class _Environment(Environment):  # type: ignore[misc]
-    def __attrs_post_init__(self) -> None:
-        # Labgrid's pytest plugin has read the file too, and a driver can be registered only once.
-        self.targets: dict[str, Any] = {}
-        self.config = Config(self.config_file)
-        files = [Path(name) for name in self.config.get_imports() if name.endswith(".py")]
-        loaded = [getattr(sys.modules.get(file.stem), "__file__", None) for file in files]
-        if not any(it and Path(it).samefile(file) for it, file in zip(loaded, files, strict=True)):
-            super().__attrs_post_init__()
-
-
 @dataclass(frozen=True)
-class Blueprint:
-    """A target that is not made yet. A ``RemotePlace`` with no name stands for any place."""
+class TargetSpec:
+    """How to make a labgrid target. A ``RemotePlace`` with no name stands for any place."""
 
     role: str = "main"
     resources: list[dict[str, Any]] = field(default_factory=lambda: [{"cls": "RemotePlace"}])
@@ -51,19 +39,19 @@ class Blueprint:
         return target_factory.make_target(self.role, config, env=self.env)
 
 
-def read_environment(path: Path, kind: str) -> tuple[list[Blueprint], str | None]:
+def read_environment(path: Path, kind: str) -> tuple[list[TargetSpec], str | None]:
     """The targets for the profile ``kind``, and the coordinator that the file names."""
     try:
-        env = _Environment(str(path))
+        env = ImportOnceEnvironment(str(path))
         targets = {str(role): it or {} for role, it in env.config.get_targets().items()}
         boards = {role: (it.get("options") or {}).get("board") for role, it in targets.items()}
         roles = [role for role in targets if (boards[role] or role) == kind]
         if not roles and (only := "main" if len(targets) != 1 else next(iter(targets))) in targets:
             roles = [] if boards[only] else [only]
-        blueprints = [
-            Blueprint(
+        specs = [
+            TargetSpec(
                 role,
-                target_factory._convert_to_named_list(targets[role].get("resources", {})),
+                resource_list(targets[role].get("resources", {})),
                 targets[role].get("drivers", {}),
                 env,
             )
@@ -72,12 +60,12 @@ def read_environment(path: Path, kind: str) -> tuple[list[Blueprint], str | None
         coordinator = env.config.get_option("coordinator_address", "")
     except Exception as error:
         raise UsageError(f"labgrid environment {path}: {reason(error)}") from None
-    if not blueprints:
+    if not specs:
         raise UsageError(
             f"labgrid environment {path} has no target for {kind} (it has "
             f"{', '.join(targets) or 'none'}); give one 'options: {{board: {kind}}}'"
         )
-    for blueprint in blueprints:
-        if sum(resource["cls"] == "RemotePlace" for resource in blueprint.resources) > 1:
-            raise UsageError(f"{path}: target {blueprint.role} may have only one RemotePlace")
-    return blueprints, str(coordinator) or None
+    for spec in specs:
+        if sum(resource["cls"] == "RemotePlace" for resource in spec.resources) > 1:
+            raise UsageError(f"{path}: target {spec.role} may have only one RemotePlace")
+    return specs, str(coordinator) or None

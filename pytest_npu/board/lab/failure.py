@@ -34,7 +34,7 @@ def last_lines(text: str, number: int = 12) -> str:
 
 @contextlib.contextmanager
 def equipment(what: str) -> Iterator[None]:
-    """Labgrid's drivers raise whatever their backends do; all of it is the lab's failure."""
+    """Turn whatever a labgrid driver raises into a ``LabError``."""
     try:
         yield
     except NpuError:
@@ -44,7 +44,7 @@ def equipment(what: str) -> Iterator[None]:
 
 
 def operate(what: str, action: Callable[[], _T], seconds: float) -> _T:
-    """Use a piece of equipment, whose driver may have no deadline of its own."""
+    """Run ``action`` with a deadline, since a labgrid driver may have none of its own."""
     outcome: Future[_T] = Future()
 
     def work() -> None:

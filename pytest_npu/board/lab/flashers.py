@@ -7,16 +7,15 @@ import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from pytest_npu.board.lab.failure import equipment, failure, reason
 from pytest_npu.board.lab.image import Image
-from pytest_npu.board.lab.tools import Workbench
+from pytest_npu.board.lab.tools import FlashHost
+from pytest_npu.board.lab.wiring import Wiring
+from pytest_npu.board.profile import Profile
 from pytest_npu.errors import LabError, UsageError
 from pytest_npu.files import MIB
-
-if TYPE_CHECKING:
-    from pytest_npu.board.lab.strategy import NpuStrategy
 
 #: Where each SoC's boot ROM looks for the bootloader on an SD card, in KiB.
 _BOOTLOADER_KIB = {"imx8mp": 32, "imx93": 32, "imx95": 32}
@@ -24,29 +23,44 @@ _PLACEHOLDER = re.compile(r"\{(image|raw|bmap|bootloader|name)\}")
 _USB_SECONDS = 30
 
 
-def choose(strategy: NpuStrategy, image: Image) -> Flasher:
+class FlashStrategy(Protocol):
+    """What a flasher needs of ``NpuStrategy``."""
+
+    profile: Profile
+    wiring: Wiring
+    say: Callable[[str], None]
+
+    def transition(self, status: str) -> None: ...
+    def run_own_state(self, state: str) -> None: ...
+    def enter_bootloader(self) -> None: ...
+
+
+def choose(strategy: FlashStrategy, image: Image) -> Flasher:
+    """The first flasher that the board's profile and equipment allow."""
     lab, wiring = strategy.profile.lab, strategy.wiring
     if lab.flash_command:
-        return Command(strategy, image)
-    if strategy.own and lab.strategy_states.flashed:
+        return OwnCommand(strategy, image)
+    if wiring.own_strategy and lab.strategy_states.flashed:
         return OwnStrategy(strategy, image)
     if wiring.multiplexer and (lab.boot_medium == "sd" or not wiring.loader):
         flasher: type[Flasher] = SdCard
-    elif wiring.loader and not strategy.own:
+    elif wiring.loader and not wiring.own_strategy:
         flasher = Uuu
     else:
         raise UsageError(
             f"{wiring.name} has no flasher: it needs an SD multiplexer, "
-            + ("lab.strategy_states.flashed" if strategy.own else "an IMXUSBLoader")
+            + ("lab.strategy_states.flashed" if wiring.own_strategy else "an IMXUSBLoader")
             + " or lab.flash_command in the profile"
         )
-    if not strategy.can_switch:
+    if not wiring.can_switch:
         raise UsageError(f"{wiring.name} cannot be flashed without a power switch")
     return flasher(strategy, image)
 
 
 class Flasher(ABC):
-    def __init__(self, strategy: NpuStrategy, image: Image) -> None:
+    """Writes one image to one board, in three steps: ``check``, ``prepare`` and ``write``."""
+
+    def __init__(self, strategy: FlashStrategy, image: Image) -> None:
         self.strategy, self.image = strategy, image
         self.wiring, self.profile = strategy.wiring, strategy.profile
         self.check()
@@ -61,8 +75,8 @@ class Flasher(ABC):
     def write(self) -> None:
         """Bring the board to the state that writing needs, and write."""
 
-    def bench(self, resource: object = None) -> Workbench:
-        return Workbench(self.wiring.name, self.strategy.say, resource)
+    def flash_host(self, resource: object = None) -> FlashHost:
+        return FlashHost(self.wiring.name, self.strategy.say, resource)
 
     def tool(self, *names: str) -> str:
         """The program that the environment's ``tools`` give for one of these names."""
@@ -71,8 +85,8 @@ class Flasher(ABC):
         return str(next(given, names[0]))
 
 
-class Command(Flasher):
-    """``lab.flash_command``."""
+class OwnCommand(Flasher):
+    """Runs the profile's ``lab.flash_command``."""
 
     def check(self) -> None:
         used = set(_PLACEHOLDER.findall(" ".join(self.profile.lab.flash_command)))
@@ -101,7 +115,7 @@ class Command(Flasher):
 
     def write(self) -> None:
         self.strategy.transition(self.profile.lab.flash_from)
-        self.bench().run(self._words, self.profile.timeouts.flash)
+        self.flash_host().run(self._words, self.profile.timeouts.flash)
 
 
 class OwnStrategy(Flasher):
@@ -113,7 +127,7 @@ class OwnStrategy(Flasher):
         if self.image.bootloader:
             images["bootloader"] = str(self.image.bootloader)
         self.strategy.transition("off")
-        self.strategy.delegate(str(self.profile.lab.strategy_states.flashed))
+        self.strategy.run_own_state(str(self.profile.lab.strategy_states.flashed))
 
 
 class SdCard(Flasher):
@@ -134,23 +148,23 @@ class SdCard(Flasher):
             )
 
     def prepare(self) -> None:
-        self._bench = bench = self.bench(self.wiring.storage.storage)
+        self._host = host = self.flash_host(self.wiring.storage.storage)
         image, bmaptool = self.image, self.tool("bmaptool")
-        bench.run([bmaptool, "--version"], 60)
-        block_map = ["--bmap", bench.send(image.bmap)] if image.bmap else ["--nobmap"]
-        self._copy = [bmaptool, "copy", *block_map, bench.send(image.for_bmaptool())]
-        self._bootloader = image.bootloader and bench.send(image.bootloader)
+        host.run([bmaptool, "--version"], 60)
+        block_map = ["--bmap", host.send(image.bmap)] if image.bmap else ["--nobmap"]
+        self._copy = [bmaptool, "copy", *block_map, host.send(image.for_bmaptool())]
+        self._bootloader = image.bootloader and host.send(image.bootloader)
 
     def write(self) -> None:
         self.strategy.transition("off")
         self.wiring.give_card("host")
         self._await_card()
         device, seconds = self.wiring.storage.storage.path, self.profile.timeouts.flash
-        self._bench.run([*self._copy, device], seconds)
+        self._host.run([*self._copy, device], seconds)
         if self._bootloader:
             place = f"seek={_BOOTLOADER_KIB[str(self.profile.soc)]}"
             files = (f"if={self._bootloader}", f"of={device}")
-            self._bench.run(["dd", *files, "bs=1024", place, "conv=fsync,notrunc"], seconds)
+            self._host.run(["dd", *files, "bs=1024", place, "conv=fsync,notrunc"], seconds)
 
     def _await_card(self) -> None:
         storage, deadline = self.wiring.storage, time.monotonic() + _USB_SECONDS
@@ -169,13 +183,13 @@ class Uuu(Flasher):
     """NXP's uuu, over USB."""
 
     def prepare(self) -> None:
-        self._bench = bench = self.bench(self.wiring.loader)
+        self._host = host = self.flash_host(self.wiring.loader)
         # Which compressions uuu reads depends on its version, and it writes the others as they are.
-        files = [bench.send(file) for file in (self.image.bootloader, self.image.raw()) if file]
+        files = [host.send(file) for file in (self.image.bootloader, self.image.raw()) if file]
         self._uuu = self.tool("uuu", "uuu-loader")
         self._script = ["-b", f"{self.profile.lab.boot_medium}_all", *files]
         # A dry run also lists the USB devices that this version knows.
-        self._known = bench.run([self._uuu, "-dry", *self._script], 600)
+        self._known = host.run([self._uuu, "-dry", *self._script], 600)
 
     def write(self) -> None:
         loader, known = self.wiring.loader, self._known
@@ -190,12 +204,12 @@ class Uuu(Flasher):
             )
         ports = [word for path in self._usb_paths() for word in ("-m", path)]
         waits = ["-t", str(_USB_SECONDS), "-T", str(4 * _USB_SECONDS)]
-        self._bench.run(
+        self._host.run(
             [self._uuu, "-v", *waits, *ports, *self._script], self.profile.timeouts.flash
         )
 
     def _enter_download(self) -> None:
-        """By the boot pins, else by U-Boot. A board with no bootloader gets there by itself."""
+        """Start USB download mode by the boot pins or by U-Boot. A blank board is in it anyway."""
         self.strategy.transition("off")
         if self.wiring.has_pins or not (self.wiring.console and self.profile.lab.uboot_prompt):
             self.strategy.transition("download")
@@ -219,7 +233,7 @@ class Uuu(Flasher):
         """Fastboot may come up at SuperSpeed, where the same socket is a port of another bus."""
         device = self.wiring.loader.path
         script = 'readlink "/sys/bus/usb/devices/$1/port/peer" || true'
-        peer = self._bench.run(["sh", "-c", script, "sh", device], 60).strip()
+        peer = self._host.run(["sh", "-c", script, "sh", device], 60).strip()
         return [uuu_path(name) for name in (device, peer_device(peer)) if name]
 
 

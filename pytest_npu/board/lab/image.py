@@ -21,7 +21,7 @@ from typing import Any
 from filelock import FileLock
 
 from pytest_npu.board.lab.bmap import BlockMap
-from pytest_npu.board.lab.disk import Contents, scan
+from pytest_npu.board.lab.disk import DiskContents, scan
 from pytest_npu.errors import LabError, UsageError
 from pytest_npu.files import MIB, cache_dir, read_bytes, write_atomically
 
@@ -46,13 +46,13 @@ _KEEP_SECONDS = 3 * 3600
 
 @dataclass(frozen=True)
 class Image:
-    """Links are followed once, so a build that moves them meanwhile changes nothing."""
+    """A checked disk image. Its links are resolved once, so a new build cannot swap the file."""
 
     name: str
     path: Path
     bmap: Path | None
     bootloader: Path | None
-    contents: Contents
+    contents: DiskContents
     #: Stands for the unpacked image and the bootloader together.
     digest: str
 
@@ -67,12 +67,12 @@ class Image:
                 raise UsageError(f"bootloader {bootloader} is empty")
         path = given.resolve()
         bmap = _map_of(path) or _map_of(given)
-        contents = _remembered(path, bmap, say)
+        contents = _cached_contents(path, bmap, say)
         digest = hashlib.sha256(contents.sha256.encode() + loader).hexdigest()
         return cls(given.name, path, bmap, bootloader and bootloader.resolve(), contents, digest)
 
     def for_bmaptool(self) -> Path:
-        """The file under a name that tells its compression, which is all that tools go by."""
+        """The image with a suffix that matches its compression, since tools go by the suffix."""
         named = self.path.suffix if self.path.suffix in _FORMATS else None
         return self.path if named == _format(self.path) else self._unpacked()
 
@@ -171,8 +171,8 @@ def _chunks(path: Path) -> Iterator[bytes]:
         raise UsageError(f"image {path} is damaged: {error}") from None
 
 
-def _remembered(path: Path, bmap: Path | None, say: Callable[[str], None]) -> Contents:
-    """Reading gigabytes takes a while, and the controller and every worker ask."""
+def _cached_contents(path: Path, bmap: Path | None, say: Callable[[str], None]) -> DiskContents:
+    """Check an image once: that takes a while, and every xdist worker needs the result."""
     stats = [file.stat() for file in (path, bmap) if file]
     key = [_CACHE_VERSION, *([s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns] for s in stats)]
     note = cache_dir("images") / f"{hashlib.sha256(os.fsencode(path)).hexdigest()[:16]}.json"
@@ -180,14 +180,14 @@ def _remembered(path: Path, bmap: Path | None, say: Callable[[str], None]) -> Co
         with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
             stored = json.loads(note.read_bytes())
             if stored["key"] == key:
-                return Contents(**stored["contents"])
+                return DiskContents(**stored["contents"])
         say(f"checking {path.name}")
         contents = _checked(path, bmap, say)
         write_atomically(note, json.dumps({"key": key, "contents": asdict(contents)}).encode())
     return contents
 
 
-def _checked(path: Path, bmap: Path | None, say: Callable[[str], None]) -> Contents:
+def _checked(path: Path, bmap: Path | None, say: Callable[[str], None]) -> DiskContents:
     def chunks() -> Iterator[bytes]:
         for number, chunk in enumerate(_chunks(path), 1):
             if number % 1024 == 0:

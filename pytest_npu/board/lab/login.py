@@ -28,6 +28,8 @@ _VIRTUAL = ("lo", "docker", "br-", "veth", "virbr", "podman", "cni")
 
 
 class Login:
+    """Finds a lab board's address, user, password and key, and opens a link with them."""
+
     def __init__(self, wiring: Wiring, request: Request) -> None:
         self._wiring = wiring
         service = wiring.service
@@ -55,11 +57,11 @@ class Login:
 
     @property
     def needs_console(self) -> bool:
-        """To learn the address, or to install the ShellDriver's key on a fresh image."""
+        """Whether a console login must come first, to get the address or to install a key."""
         return not self._address or bool(self._wiring.shell and self._wiring.shell.keyfile)
 
     def connect(self, seconds: float, *, at_prompt: bool) -> Link:
-        """``at_prompt`` says that Linux listens on the console; before, a key stops U-Boot."""
+        """Log in. The console is used only ``at_prompt``, since a key press would stop U-Boot."""
         found = self.addresses() if self.needs_console and at_prompt else []
         error = LabError("the board has not told an address on its console")
         for address in [self._address] if self._address else found:
@@ -96,14 +98,14 @@ class Login:
         ]
 
     def unmute_kernel(self) -> None:
-        """A ShellDriver silences it on login, and its messages are what the console is kept for."""
+        """Turn the kernel's console messages back on, which a ShellDriver turns off at login."""
         shell = self._wiring.shell
         if shell and shell.state is BindingState.active:
             with contextlib.suppress(Exception):
                 shell.run("dmesg -n 7")
 
-    def drop_others(self) -> None:
-        """End connections that tests or a strategy opened; on a dead board that takes a minute."""
+    def close_other_connections(self) -> None:
+        """Close the target's own SSH drivers now; once the board is off, that takes a minute."""
         for driver in self._wiring.drivers(SSHDriver):
             if driver.state is BindingState.active:
                 SshLink(driver).close()

@@ -1,9 +1,9 @@
 """Whether the running system is a given image.
 
-The root file system must have the superblock of one in the image, and the kernel must be one
-of the image's. Reproducible builds can share both, so a stamp in the root file system settles
-the rest: a flash has to wipe the old stamp, and only a proven flash writes a new one. A root
-that is never written can hold no stamp, and is compared with the image byte for byte instead.
+The root file system's superblock and the kernel's version must both be found in the image. Two
+reproducible builds can share both, so we also write a stamp file into the old root, and check
+that the flash removed it. A new stamp then records the image, so that a later run can skip the
+flash. A read-only root can hold no stamp, and is compared with the image byte for byte instead.
 """
 
 from __future__ import annotations
@@ -13,10 +13,10 @@ import secrets
 import subprocess
 from shlex import quote
 
-from pytest_npu.board.channel import end
 from pytest_npu.board.lab.disk import HEAD, SECTOR, STAMP, filesystem, never_written
 from pytest_npu.board.lab.image import Image
 from pytest_npu.board.link import Link
+from pytest_npu.board.shell_framing import end_process
 from pytest_npu.errors import BoardTimeout
 
 _STAMP_VERSION = 1
@@ -31,7 +31,7 @@ _SYSTEM = (
 
 
 class RunningSystem:
-    """``own_check`` is the profile's ``lab.image_check``."""
+    """The system that a board runs now. ``own_check`` is the profile's ``lab.image_check``."""
 
     def __init__(self, link: Link, own_check: str | None) -> None:
         self._link, self._own_check = link, own_check
@@ -54,26 +54,26 @@ class RunningSystem:
             and stamp == self._stamp_for(image)
         )
 
-    def condemn(self) -> str:
+    def mark_as_old(self) -> str:
         """Leave a mark that only a flash of this very file system removes."""
         mark = f"{_STAMP_VERSION} replacing {secrets.token_hex(8)}"
         self._write_stamp(mark)
         return mark
 
-    def seal(self, image: Image) -> bool:
+    def record_flash(self, image: Image) -> bool:
         """Record a proven flash, if the root can be written."""
         stamp = self._stamp_for(image)
         return stamp is not None and self._write_stamp(stamp)
 
     def difference_after_flash(self, image: Image, mark: str | None) -> str | None:
-        """``mark`` is from ``condemn``, if the board was up before the flash."""
+        """``mark`` is from ``mark_as_old``, if the board was up before the flash."""
         stamp = self._read_stamp()
         if stamp and (stamp == mark or not image.contents.stamped):
             return "the board runs a system that was there before the flash"
         return self.difference(image)
 
     def difference(self, image: Image) -> str | None:
-        """Why this cannot be taken for ``image``."""
+        """Say how this system differs from ``image``, or return ``None`` if it matches."""
         if self._own_check:
             result = self._link.run(self._own_check, root=True, timeout=300)
             said = (result.stdout + result.stderr).strip()[-300:]
@@ -129,7 +129,7 @@ class RunningSystem:
         except subprocess.TimeoutExpired:
             raise BoardTimeout(f"reading the root device did not end in {seconds} s") from None
         finally:
-            end(process)
+            end_process(process)
         return output.partition(mark.encode())[2], complaint.decode(errors="replace").strip()
 
     def _stamp_for(self, image: Image) -> str | None:

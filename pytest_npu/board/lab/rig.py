@@ -6,8 +6,9 @@ import contextlib
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from pytest_npu.board.lab.claims import Claim
 from pytest_npu.board.lab.failure import equipment
 from pytest_npu.board.lab.image import Image
 from pytest_npu.board.lab.strategy import NpuStrategy, Status
@@ -16,17 +17,9 @@ from pytest_npu.board.rig import Request, Rig
 from pytest_npu.errors import BoardError
 
 
-class Claim(Protocol):
-    """What keeps others off a board."""
-
-    def confirm(self) -> None:
-        """Raise ``LabError`` if it may no longer hold."""
-
-    def release(self) -> None:
-        """Never raises."""
-
-
 class LabRig(Rig):
+    """A lab board, which ``NpuStrategy`` switches, boots and flashes while ``claim`` holds."""
+
     def __init__(self, request: Request, name: str, target: Any, claim: Claim) -> None:
         self.name, self.target = name, target
         self._say = request.say
@@ -34,7 +27,7 @@ class LabRig(Rig):
         self._strategy = NpuStrategy(target, request, name, claim.confirm)
         self._console = self._strategy.wiring.console
         self._kernel_muted = False
-        self.can_power_cycle = self._strategy.can_switch
+        self.can_power_cycle = self._strategy.wiring.can_switch
 
     def confirm(self) -> None:
         if self._claim:
@@ -83,8 +76,8 @@ class LabRig(Rig):
         if not self._console:
             return None
         # Silence from a console that is muted or cannot be read is no evidence that all is well.
-        deaf = self._console.trouble or self._kernel_muted
-        return self._console.text(since) or (None if deaf else "")
+        unreliable = self._console.problem or self._kernel_muted
+        return self._console.text(since) or (None if unreliable else "")
 
     def close(self) -> None:
         claim, self._claim = self._claim, None

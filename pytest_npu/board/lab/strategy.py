@@ -1,4 +1,4 @@
-"""A labgrid strategy that tries again, over whatever equipment the target has."""
+"""The labgrid strategy that switches, boots and flashes a board, and retries what fails."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Callable
 from shlex import quote
-from typing import Any, TypeVar
+from typing import Any
 
 from labgrid.driver import UBootDriver
 from labgrid.strategy import Strategy
@@ -25,13 +25,14 @@ from pytest_npu.board.rig import Request
 from pytest_npu.board.ssh import LoginRefused
 from pytest_npu.errors import BoardError, LabError, UsageError
 
-_T = TypeVar("_T")
 _FLASH_ATTEMPTS = 2
-#: Before a flash, a board that is silent for this long is taken for blank.
+#: Before a flash, a board that is silent for this long is assumed to have no image.
 _BLANK_SECONDS = 20
 
 
 class Status(enum.Enum):
+    """The states of ``NpuStrategy``."""
+
     unknown = enum.auto()
     off = enum.auto()
     #: On, with the boot pins set for a download over USB.
@@ -45,20 +46,20 @@ class Status(enum.Enum):
 
 
 class NpuStrategy(Strategy):  # type: ignore[misc]
-    """A failed transition leaves the state unknown, and the next one starts afresh.
+    """Moves a board between states. After a failure the state is ``unknown``.
 
-    A strategy of the user's own stays the target's, and this one has it switch and boot.
-    ``confirm`` raises when the board is no longer ours, and is asked before every power cut.
+    If the target has a strategy of the user's own, this one calls it to switch and boot.
+    ``confirm`` raises when the board is no longer ours, and is called before every power cut.
     """
 
     def __init__(self, target: Any, request: Request, name: str, confirm: Callable[[], None]):
-        self.own = next((d for d in target.drivers if isinstance(d, Strategy)), None)
+        self.wiring = Wiring(target, request.profile, name)
+        self.own = self.wiring.own_strategy
         if not self.own:
             super().__init__(target, None)
         self.profile, self.say, self._confirm = request.profile, request.say, confirm
         self._declared_uboot = next((d for d in target.drivers if isinstance(d, UBootDriver)), None)
         self._uboot = self._declared_uboot
-        self.wiring = Wiring(target, self.profile, name, self.own)
         self.login = Login(self.wiring, request)
         self.status = Status.unknown
         self.image: Image | None = None
@@ -69,10 +70,6 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
 
     def __repr__(self) -> str:
         return f"NpuStrategy({self.wiring.name}, {self.status.name})"
-
-    @property
-    def can_switch(self) -> bool:
-        return bool(self.own or self.wiring.power)
 
     def transition(self, status: Status | str) -> None:
         steps: dict[str, Callable[[Status], object]] = {
@@ -96,14 +93,14 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
             self.status = Status[name]
 
     def forget(self) -> None:
-        """Drop the link, and look afresh at the next transition."""
+        """Close the link and forget the state, so that the next transition checks the board."""
         if self.link:
             self.link.close()
-        self.login.drop_others()
+        self.login.close_other_connections()
         self.link, self.status = None, Status.unknown
 
     def flash(self, image: Image) -> None:
-        """End in Linux, running ``image``."""
+        """Make the board run ``image``. It is not written again if the board provably runs it."""
         name, check = self.wiring.name, self.profile.lab.image_check
         flashers.choose(self, image)
         if not image.contents.filesystems and not check:
@@ -112,7 +109,7 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
                 "it on the board; set lab.image_check in the profile"
             )
         with contextlib.suppress(LabError, BoardError):
-            if RunningSystem(self._look(), check).provably_is(image):
+            if RunningSystem(self._probe_linux(), check).provably_is(image):
                 self.say(f"{name}: runs {image.name} already")
                 return
         self.image = image
@@ -122,7 +119,7 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
         try:
             new = RunningSystem(self.link, check)
             difference = new.difference_after_flash(image, self._mark)
-            sealed = not difference and new.seal(image)
+            stamped = not difference and new.record_flash(image)
         except BoardError as error:
             difference = f"it stopped answering while it was checked: {error}"
         if difference:
@@ -132,10 +129,10 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
                 difference,
                 "check that the boot switches select the medium that was written",
             )
-        self.say(f"{name}: runs {image.name}{'' if sealed else ' (its root keeps no stamp)'}")
+        self.say(f"{name}: runs {image.name}{'' if stamped else ' (its root keeps no stamp)'}")
 
     def enter_bootloader(self) -> None:
-        """One try."""
+        """Restart the board and stop it at U-Boot's prompt, with no retry."""
         console, prompt = self.wiring.console, self.profile.lab.uboot_prompt
         if not (console and self.wiring.power and (self._uboot or prompt)):
             raise UsageError(
@@ -151,7 +148,7 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
         except Exception as error:
             raise boot.failure("no-boot", f"no U-Boot prompt: {reason(error)}") from None
 
-    def delegate(self, state: str) -> None:
+    def run_own_state(self, state: str) -> None:
         """Have the user's strategy go to one of its states."""
         assert self.own
         # Labgrid's strategies refuse to go on after one failure.
@@ -175,7 +172,7 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
         self._confirm()
         self.forget()
         if self.own:
-            self.delegate(self.profile.lab.strategy_states.off)
+            self.run_own_state(self.profile.lab.strategy_states.off)
         self.wiring.switch_off()
 
     def _restart(self, *, download: bool = False) -> Boot:
@@ -203,7 +200,7 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
         self._confirm()
         self._mark = None
         with contextlib.suppress(BoardError):
-            self._mark = RunningSystem(self.link, None).condemn() if self.link else None
+            self._mark = RunningSystem(self.link, None).mark_as_old() if self.link else None
         try:
             self._retry(flasher.write, "flash", _FLASH_ATTEMPTS)
         finally:
@@ -214,11 +211,11 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
                 self.wiring.give_card("dut")
         self._boot_id = None
 
-    def _look(self) -> Link:
-        """Reach Linux with little patience, to see what the board runs now."""
+    def _probe_linux(self) -> Link:
+        """Try once to reach Linux, to see what the board runs now."""
         self.forget()
-        if not self._adopt():
-            if not self.can_switch:
+        if not self._use_running():
+            if not self.wiring.can_switch:
                 raise LabError("the board does not answer")
             self._boot(silence=_BLANK_SECONDS)
         assert self.link
@@ -226,13 +223,15 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
         return self.link
 
     def _reach_linux(self, before: Status) -> None:
-        if before in (Status.linux, Status.npu) or (before is Status.unknown and self._adopt()):
+        if before in (Status.linux, Status.npu) or (
+            before is Status.unknown and self._use_running()
+        ):
             return
         if before is Status.bootloader:
             # What was typed at the prompt holds for this boot only.
             self._boot(from_prompt=True)
         else:
-            self._retry(self._boot, "boot", None if self.can_switch else 1)
+            self._retry(self._boot, "boot", None if self.wiring.can_switch else 1)
 
     def _reach_npu(self, before: Status) -> None:
         self._reach_linux(before)
@@ -244,15 +243,15 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
                 raise BoardError(f"{self.wiring.name} has no {device}")
             time.sleep(0.5)
 
-    def _adopt(self) -> bool:
-        """Use a board that is up already. Without a switch there is no other way."""
+    def _use_running(self) -> bool:
+        """Log in to a board that is up already, and return whether that worked."""
         self.forget()
         console, at_prompt = self.wiring.console, False
         if self.wiring.is_off():
             return False
         if console:
             console.open()
-            if self.login.needs_console and not console.trouble:
+            if self.login.needs_console and not console.problem:
                 mark = console.mark()
                 with equipment(f"{self.wiring.name}: the serial console"):
                     console.press_enter()
@@ -260,10 +259,10 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
         try:
             link = self.login.connect(self.profile.timeouts.connect, at_prompt=at_prompt)
         except LabError as error:
-            if isinstance(error, LoginRefused) or not self.can_switch:
+            if isinstance(error, LoginRefused) or not self.wiring.can_switch:
                 raise type(error)(f"{self.wiring.name}: {error}") from None
             return False
-        self._boot_id = self._hold(link)
+        self._boot_id = self._keep_link(link)
         return True
 
     def _boot(self, *, silence: float | None = None, from_prompt: bool = False) -> None:
@@ -277,10 +276,10 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
         else:
             boot = self._restart()
             if self.own:
-                self.delegate(self.profile.lab.strategy_states.linux)
+                self.run_own_state(self.profile.lab.strategy_states.linux)
                 self.login.unmute_kernel()
-        boot_id = self._hold(boot.wait(self.login, silence))
-        if boot_id and boot_id == self._boot_id and self.can_switch:
+        boot_id = self._keep_link(boot.wait(self.login, silence))
+        if boot_id and boot_id == self._boot_id and self.wiring.can_switch:
             raise boot.failure(
                 "equipment-failed",
                 "the board that answers over SSH ran on through the power cut",
@@ -289,7 +288,7 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
         self._boot_id = boot_id
         self._ready_by = time.monotonic() + 3 * self.profile.timeouts.connect
 
-    def _hold(self, link: Link) -> str:
+    def _keep_link(self, link: Link) -> str:
         self.link = link
         try:
             return link.run("cat /proc/sys/kernel/random/boot_id", timeout=60).stdout.strip()
@@ -298,11 +297,12 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
                 f"{self.wiring.name} died once it was up.", "no-boot", str(error)
             ) from None
 
-    def _retry(self, action: Callable[[], _T], what: str, attempts: int | None = None) -> _T:
+    def _retry(self, action: Callable[[], None], what: str, attempts: int | None = None) -> None:
         attempts = attempts or self.profile.lab.boot_attempts
         for attempt in range(1, attempts):
             try:
-                return action()
+                action()
+                return
             except LoginRefused:
                 raise
             except LabError as error:
@@ -310,4 +310,4 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
                 self.status = Status.unknown
                 cause = error.findings[0].cause if error.findings else reason(error)
                 self.say(f"{self.wiring.name}: {what} {attempt} of {attempts} failed: {cause}")
-        return action()
+        action()

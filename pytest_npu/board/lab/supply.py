@@ -11,15 +11,15 @@ from dataclasses import dataclass
 from labgrid.binding import BindingError
 from labgrid.exceptions import InvalidConfigError, NoSupplierFoundError
 
-from pytest_npu.board.lab.claims import HostLock, Lease, Queue
+from pytest_npu.board.lab.claims import Claim, HostLock, PlaceLease, Reservations
 from pytest_npu.board.lab.coordinator import Coordinator, Place, coordinator_at
-from pytest_npu.board.lab.environment import Blueprint, read_environment
+from pytest_npu.board.lab.environment import TargetSpec, read_environment
 from pytest_npu.board.lab.failure import equipment, failure, reason
-from pytest_npu.board.lab.rig import Claim, LabRig
+from pytest_npu.board.lab.rig import LabRig
 from pytest_npu.board.lab.watchdog import DEFAULT_PORT
 from pytest_npu.board.rig import Request, Rig, Supply
 from pytest_npu.errors import LabError, UsageError
-from pytest_npu.findings import Finding, describe
+from pytest_npu.findings import describe
 from pytest_npu.text import suggest
 
 _POLL_SECONDS = 0.25
@@ -29,22 +29,16 @@ _WAYS = (
     ("lab", "--lg-env FILE or --lg-coordinator HOST[:PORT], for labgrid"),
     ("none", "a simulated board needs no hardware; pytest-npu boards lists them"),
 )
-_NOWHERE = Finding(
-    "board-lost",
-    "error",
-    "nothing says where the board is",
-    "pass --npu-host [USER@]HOST, --lg-env FILE or --lg-coordinator HOST",
-)
 
 
 @dataclass(frozen=True)
 class _Offer:
-    blueprint: Blueprint
+    spec: TargetSpec
     place: Place | None = None
 
     @property
     def name(self) -> str:
-        return self.place.name if self.place else self.blueprint.role
+        return self.place.name if self.place else self.spec.role
 
     @property
     def needs_lease(self) -> bool:
@@ -52,16 +46,17 @@ class _Offer:
 
 
 class LabSupply(Supply):
+    """Offers a lab's boards, and waits in the coordinator's queue for a busy one."""
+
     def __init__(self, request: Request) -> None:
         super().__init__(request)
         self._kind = request.profile.name
         if not request.lg_env and not request.coordinator:
-            message = describe(f"No {self._kind} is connected. Say where one is:", _WAYS)
-            raise UsageError(message, [_NOWHERE])
+            raise UsageError(describe(f"No {self._kind} is connected. Say where one is:", _WAYS))
         self._tags = request.profile.lab.tags or {"board": self._kind}
-        self._blueprints, address = [Blueprint()], request.coordinator
+        self._specs, address = [TargetSpec()], request.coordinator
         if request.lg_env:
-            self._blueprints, in_file = read_environment(request.lg_env, self._kind)
+            self._specs, in_file = read_environment(request.lg_env, self._kind)
             # As in labgrid: the option, then the file, then the variable.
             if in_file and address in (None, os.environ.get("LG_COORDINATOR")):
                 address = in_file
@@ -77,7 +72,7 @@ class LabSupply(Supply):
 
     def take(self, slot: int, wait: float, exclude: Collection[str] = ()) -> Rig | None:
         deadline = time.monotonic() + wait
-        with Queue(self._coordinator) as queue:
+        with Reservations(self._coordinator) as queue:
             while True:
                 offers, by_tag = self._offers(exclude)
                 first = slot % len(offers)
@@ -93,14 +88,14 @@ class LabSupply(Supply):
                 time.sleep(min(_POLL_SECONDS, left))
 
     def _offers(self, exclude: Collection[str]) -> tuple[list[_Offer], bool]:
-        """The boards that may be had, and whether they are just the places with our tags."""
-        remote = any(blueprint.remote for blueprint in self._blueprints)
+        """The usable boards, and whether they are exactly the places that have our tags."""
+        remote = any(spec.remote for spec in self._specs)
         places = self._coordinator.places() if remote else {}
         tagged = [place for place in places.values() if self._tags.items() <= place.tags.items()]
         name2offer = {
             offer.name: offer
-            for blueprint in sorted(self._blueprints, key=lambda it: it.place is not None)
-            for offer in self._offers_of(blueprint, places, tagged)
+            for spec in sorted(self._specs, key=lambda it: it.place is not None)
+            for offer in self._offers_of(spec, places, tagged)
         }
         if not name2offer:
             raise self._no_such_tag(places.values())
@@ -116,11 +111,11 @@ class LabSupply(Supply):
         return offers, {offer.name for offer in offers} == {place.name for place in tagged}
 
     def _offers_of(
-        self, blueprint: Blueprint, places: dict[str, Place], tagged: list[Place]
+        self, spec: TargetSpec, places: dict[str, Place], tagged: list[Place]
     ) -> list[_Offer]:
-        if not blueprint.remote:
-            return [_Offer(blueprint)]
-        if pattern := blueprint.place or os.environ.get("LG_PLACE"):
+        if not spec.remote:
+            return [_Offer(spec)]
+        if pattern := spec.place or os.environ.get("LG_PLACE"):
             place = places[self._coordinator.resolve(pattern)]
             if pattern.startswith("+") and not place.holder:
                 raise UsageError(
@@ -129,9 +124,9 @@ class LabSupply(Supply):
                 )
             # With several kinds of board in a run, LG_PLACE can be only one of them.
             other_kind = tagged and place not in tagged and self._tags.keys() <= place.tags.keys()
-            if blueprint.place or not other_kind:
-                return [_Offer(blueprint, place)]
-        return [_Offer(blueprint, place) for place in tagged]
+            if spec.place or not other_kind:
+                return [_Offer(spec, place)]
+        return [_Offer(spec, place) for place in tagged]
 
     def _no_such_tag(self, places: Collection[Place]) -> LabError:
         wanted = " ".join(f"{key}={value}" for key, value in self._tags.items())
@@ -147,16 +142,16 @@ class LabSupply(Supply):
     def _lock(self, offer: _Offer) -> Claim | None:
         if not offer.place:
             # Two checkouts of one environment file describe the same board.
-            return HostLock.take(f"{offer.name} {offer.blueprint.resources}")
+            return HostLock.take(f"{offer.name} {offer.spec.resources}")
         lock = HostLock.take(f"place {offer.name}")
-        return lock and Lease(self._coordinator, offer.name, offer.place.holder, lock)
+        return lock and PlaceLease(self._coordinator, offer.name, offer.place.holder, lock)
 
     def _rig(self, offer: _Offer, claim: Claim) -> Rig:
         serving = self._coordinator.serving_places() if offer.place else contextlib.nullcontext()
         try:
             with equipment(f"Setting up {offer.name}"), serving:
                 try:
-                    target = offer.blueprint.make(offer.name)
+                    target = offer.spec.make(offer.name)
                     return LabRig(self.request, offer.name, target, claim)
                 except (InvalidConfigError, BindingError, NoSupplierFoundError) as error:
                     detail = f": {reason(error.__cause__)}" if error.__cause__ else ""

@@ -1,4 +1,4 @@
-"""Running a flashing program, here or on the exporter that the board hangs on."""
+"""Running a flashing program, here or on the exporter that the board is plugged into."""
 
 from __future__ import annotations
 
@@ -20,11 +20,11 @@ from typing import Any
 
 from labgrid.util.managedfile import ManagedFile
 
-from pytest_npu.board.channel import as_group_leader
 from pytest_npu.board.lab.failure import equipment, failure, last_lines
+from pytest_npu.board.shell_framing import as_group_leader
 
-#: Ends the program when its input closes. A killed pytest's board goes to the next in the queue,
-#: so a flasher must not write on, neither here nor at the far end of ssh.
+#: Ends the program when its input closes. When pytest is killed its board goes to the next user,
+#: so the flasher must stop writing, also when it runs on the exporter.
 _GUARD = 'exec 3<&0; { cat <&3; kill -15 -$$; } >/dev/null 2>&1 & exec "$@" </dev/null 3<&-'
 _PROGRESS_SECONDS = 10
 _KEPT_BYTES = 1 << 16
@@ -32,7 +32,7 @@ _NOISE = re.compile(r"\x1b\[[0-?]*[@-~]")
 
 
 @dataclass(frozen=True)
-class Workbench:
+class FlashHost:
     """The computer that has ``resource`` plugged in; without one, this computer."""
 
     board: str

@@ -1,7 +1,7 @@
 """Gives a process's places back when it has ended, however it ended.
 
 labgrid never frees an acquired place by itself. Each process leases under a name that no other
-has, so freeing all that bears this name cannot touch anyone else's.
+has, so freeing every place under that name cannot touch anyone else's.
 """
 
 from __future__ import annotations
@@ -22,12 +22,12 @@ _ENDINGS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
 #: A ``Popen`` that is collected closes its pipe, which would set its watchdog off.
-_on_duty: set[subprocess.Popen[bytes]] = set()
+_running: set[subprocess.Popen[bytes]] = set()
 
 
 def start(address: str, holder: str) -> subprocess.Popen[bytes]:
     # A CI job is often cancelled by signalling all its processes. The mask is inherited, so the
-    # watchdog is deaf to that from its first instruction.
+    # watchdog ignores those signals from its first instruction.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDINGS)
     try:
         process = subprocess.Popen(
@@ -40,14 +40,14 @@ def start(address: str, holder: str) -> subprocess.Popen[bytes]:
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    _on_duty.add(process)
+    _running.add(process)
     return process
 
 
-def dismiss(process: subprocess.Popen[bytes]) -> None:
+def stop(process: subprocess.Popen[bytes]) -> None:
     with process:
         process.kill()
-    _on_duty.discard(process)
+    _running.discard(process)
 
 
 def give_back(address: str, holder: str, only: str | None = None) -> bool:

@@ -11,6 +11,7 @@ from labgrid import target_factory
 from labgrid.driver import ManualPowerDriver, ShellDriver, SSHDriver, USBStorageDriver
 from labgrid.protocol import ConsoleProtocol, DigitalOutputProtocol, PowerProtocol
 from labgrid.resource import NetworkService
+from labgrid.strategy import Strategy
 
 from pytest_npu.board.lab.console import Console
 from pytest_npu.board.lab.failure import operate
@@ -54,10 +55,14 @@ def _kinds(part: object) -> list[str]:
 
 
 class Wiring:
-    """Each part is ``None`` where the board has none. ``own`` is the user's own strategy."""
+    """A board's console, power switch, boot pins, SD multiplexer, USB loader and SSH service.
 
-    def __init__(self, target: Any, profile: Profile, name: str, own: Any = None) -> None:
+    Each is ``None`` where the board has none. So is ``own_strategy``, the user's labgrid strategy.
+    """
+
+    def __init__(self, target: Any, profile: Profile, name: str) -> None:
         self.target, self.name = target, name
+        self.own_strategy = own = next(iter(self.drivers(Strategy)), None)
         self._seconds = max(60.0, profile.timeouts.connect)
         self.shell = next(iter(self.drivers(ShellDriver)), None)
         console = self.shell.console if self.shell else self._find_console()
@@ -70,17 +75,14 @@ class Wiring:
         services = [part for part in target.resources if isinstance(part, NetworkService)]
         in_use = {driver.networkservice for driver in self.drivers(SSHDriver)}
         self.service = self._choose(in_use or services, "ssh")
+        self.can_switch, self.has_pins = bool(own or self.power), bool(self._pins)
         self._off_since = 0.0
-
-    @property
-    def has_pins(self) -> bool:
-        return bool(self._pins)
 
     def drivers(self, kind: type) -> list[Any]:
         return [driver for driver in self.target.drivers if isinstance(driver, kind)]
 
     def is_off(self) -> bool:
-        """Whether the switch says so; not all can."""
+        """Whether the switch reports that it is off. Not every switch can be read."""
         with contextlib.suppress(LabError):
             if hasattr(self.power, "get"):
                 return not self._use("the power switch", self.power, lambda power: power.get())

@@ -1,4 +1,4 @@
-"""One command's bytes on a shell's pipes, told from whatever else the board prints there."""
+"""Separates a command's output from whatever else a shell prints, by marks around it."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class _Stream:
             self.pending = self.pending[cut:]
 
 
-class Exchange:
+class FramedCommand:
     """A command, wrapped so that banners and chatty login scripts stay out of its output."""
 
     def __init__(self, command: str, *, reads_input: bool = False) -> None:
@@ -114,7 +114,7 @@ class Exchange:
             raise BoardError(f"{what} printed more than the limit of {MAX_OUTPUT // MIB} MiB")
 
 
-def end(process: subprocess.Popen[bytes], grace: float = 0.5) -> None:
+def end_process(process: subprocess.Popen[bytes], grace: float = 0.5) -> None:
     """End a process from ``Link.spawn``: by closing its input, then by killing its group."""
     for pipe in (process.stdin, process.stdout, process.stderr):
         with contextlib.suppress(OSError):
