@@ -40,8 +40,8 @@ def times(factor: float) -> str:
 
 
 def of_limit(error: float) -> str:
-    """Format a parity error, given as a share of its limit."""
-    return f"{error:.0%}"
+    """Format a parity error, given as a share of its limit. A limit of 0 makes it huge."""
+    return f"{error:.0%}" if error <= 100 else "over 10000%"
 
 
 def macs(number: int) -> str:

@@ -154,7 +154,7 @@ def test_a_failed_comparison_is_not_stored(project):
         """
         def test_good(npu_interpreter): npu_interpreter(MODEL)
         @npu_fault("zero-output")
-        def test_bad(npu_interpreter): npu_interpreter(MODEL).compare()
+        def test_bad(npu_interpreter): assert not npu_interpreter(MODEL).compare().passed
         """
     )
     options = ("--board", "sim-imx95", "--npu-baseline", "b.json")

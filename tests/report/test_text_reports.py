@@ -64,6 +64,11 @@ def test_a_row_shows_the_worst_that_its_tests_saw():
     assert " ".join(text.split()) == cells
 
 
+def test_an_error_against_a_limit_of_zero_is_not_spelt_out():
+    exact = entry("t", model(parity=runs.parity(1e6, "failed")), outcome="failed")
+    assert "FAILED, over 10000% of limit" in summary(run(exact))[2]
+
+
 def test_a_model_that_the_plugin_converted_has_its_own_row():
     plain = entry("t::a", model(delegation=delegation(cpu=range(5)), ran={"sha256": "ab" * 32}))
     lines = summary(run(plain, entry("t::b", model(ran={"sha256": "cd"}))))
