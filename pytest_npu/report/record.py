@@ -334,9 +334,6 @@ class RunRecord(_Part):
         return "passed"
 
 
-Run = RunRecord
-
-
 def badness(outcome: str) -> int:
     """A sort key that puts the worst outcome first."""
     return OUTCOMES.index(outcome) if outcome in OUTCOMES else 0
