@@ -92,9 +92,9 @@ class Boards:
         if bootloader and not image:
             raise UsageError("--npu-bootloader needs --npu-flash IMAGE")
         if image and not config.option.collectonly and not hasattr(config, "workerinput"):
-            from pytest_npu.board.lab import check_image
+            from pytest_npu.board.lab.image import Image
 
-            check_image(image, bootloader, self.say)
+            Image.open(image, bootloader, self.say)
         converter = self._for_board("converter", name)
         if converter and options.anchored(config, "converter", converter).exists():
             converter = str(options.anchored(config, "converter", converter))

@@ -70,9 +70,9 @@ def supply_for(request: Request) -> Supply:
 
         supply = DeskSupply(request)
     else:
-        from pytest_npu.board.lab import lab_supply
+        from pytest_npu.board.lab.supply import LabSupply
 
-        supply = lab_supply(request)
+        supply = LabSupply(request)
     supply.check_faults(request.faults)
     return supply
 

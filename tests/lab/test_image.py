@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from fixtures.lab.disks import MIB, patch, small_image
 from fixtures.lab.host import run
-from pytest_npu.board.lab import check_image
 from pytest_npu.board.lab.disk import scan
 from pytest_npu.board.lab.image import Image, zstd
 from pytest_npu.errors import UsageError
@@ -42,20 +41,20 @@ def test_a_truncated_image_is_refused(image, suffix):
     path = packed(image, suffix) if suffix else image
     path.write_bytes(path.read_bytes()[:-8])
     with pytest.raises(UsageError, match=f"{re.escape(path.name)} is truncated"):
-        check_image(path)
+        Image.open(path)
 
 
 def test_an_image_that_was_cut_before_it_was_compressed_is_refused(image):
     image.write_bytes(image.read_bytes()[: 2 * MIB])
     with pytest.raises(UsageError, match=f"has {2 * MIB} bytes, and its partitions end at"):
-        check_image(packed(image, ".zst"))
+        Image.open(packed(image, ".zst"))
 
 
 def test_damage_inside_the_compressed_data_is_found(image):
     path = packed(image, ".gz")
     patch(path, path.stat().st_size - 6, b"??")
     with pytest.raises(UsageError, match="is damaged"):
-        check_image(path)
+        Image.open(path)
 
 
 def test_links_lead_to_the_image_and_its_map(image, tmp_path):
@@ -76,10 +75,10 @@ def test_a_name_that_hides_the_compression_does_not_reach_the_tools(image):
 
 
 def test_the_block_map_of_another_build_is_refused(image):
-    check_image(image)
+    Image.open(image)
     patch(image, MIB + 1500, b"another build")
     with pytest.raises(UsageError, match=r"small\.wic\.bmap does not fit .* checksum"):
-        check_image(image)
+        Image.open(image)
 
 
 @pytest.mark.parametrize(
@@ -95,29 +94,29 @@ def test_the_block_map_of_another_build_is_refused(image):
 def test_what_is_no_image_is_named(tmp_path, make, message):
     make(tmp_path / "x.wic")
     with pytest.raises(UsageError, match=message):
-        check_image(tmp_path / "x.wic")
+        Image.open(tmp_path / "x.wic")
 
 
 def test_a_broken_block_map_is_named(image):
     image.with_name("small.wic.bmap").write_text("<bmap>")
     with pytest.raises(UsageError, match=r"block map .* cannot be read"):
-        check_image(image)
+        Image.open(image)
 
 
 def test_the_bootloader_is_checked_and_counts(image, tmp_path):
     loader = tmp_path / "imx-boot"
     with pytest.raises(UsageError, match=r"bootloader .* does not exist"):
-        check_image(image, loader)
+        Image.open(image, loader)
     loader.touch()
     with pytest.raises(UsageError, match=r"bootloader .* is empty"):
-        check_image(image, loader)
+        Image.open(image, loader)
     loader.write_bytes(b"boot")
     assert opened(image, loader).digest != opened(image).digest
 
 
 def test_an_unchanged_image_is_read_once(image, said):
     for _ in range(2):
-        check_image(image, None, said.append)
+        Image.open(image, None, said.append)
     assert said == ["checking small.wic"]
 
 

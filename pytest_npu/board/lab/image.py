@@ -57,8 +57,10 @@ class Image:
     digest: str
 
     @classmethod
-    def open(cls, given: Path, bootloader: Path | None, say: Callable[[str], None]) -> Image:
-        """Check both files, or raise ``UsageError``."""
+    def open(
+        cls, given: Path, bootloader: Path | None = None, say: Callable[[str], None] = print
+    ) -> Image:
+        """Check both files, or raise ``UsageError``. An unchanged image is read only once."""
         given = _existing(_image_of(given) if given.suffix == ".bmap" else given, "image")
         loader = b""
         if bootloader:
