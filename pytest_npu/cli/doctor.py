@@ -11,12 +11,12 @@ from pathlib import Path
 
 from pytest_npu.board.rig import Request
 from pytest_npu.checks.delegation import resolve_source
+from pytest_npu.doctor import Examination, Step, examine
+from pytest_npu.doctor.support import support_report
 from pytest_npu.errors import BoardError, LabError, UsageError
 from pytest_npu.files import write_atomically
 from pytest_npu.model import Model
 from pytest_npu.session.connect import add_board_arguments, open_board, request_from
-from pytest_npu.session.doctor import Examination, Step, examine
-from pytest_npu.session.doctor.support import support_report
 
 #: The built-in model compiles in seconds, but a driver may take a minute to report a timeout.
 _PROBE_SECONDS = 120

@@ -6,11 +6,10 @@ from collections.abc import Iterator
 
 import pytest
 
-from pytest_npu.conformance import CASE_KEY
 from pytest_npu.conformance.cases import Case
 from pytest_npu.conformance.expectations import FAILURES
 from pytest_npu.conformance.plugin import SETUP
-from pytest_npu.conformance.trial import Bench
+from pytest_npu.conformance.run_case import Bench
 from pytest_npu.errors import CheckFailed
 from pytest_npu.files import write_atomically
 from pytest_npu.findings import describe
@@ -41,17 +40,17 @@ def _powered(_bench: Bench) -> Bench:
     return _bench
 
 
-@pytest.mark.requires_delegation(min_ratio=0)
 def test_operator(
     case: Case, _powered: Bench, _npu_kind: Board, request: pytest.FixtureRequest
 ) -> None:
     setup, board = request.config.stash[SETUP], _npu_kind
-    board.watch.forgiven = True
+    # A crash is one of the outcomes of a case.
+    board.log.forgiven = True
     model = case.build()
     result = _powered.attempt(case, model)
     entry = setup.expected and setup.expected.find(board.profile.name, case.id)
     expected = entry.outcome if entry else None
-    request.node.stash[CASE_KEY] = {
+    board.log.extra["conformance"] = {
         "case": case.id,
         "operator": case.operator,
         "variant": case.variant,

@@ -2,6 +2,15 @@
 
 from pytest_npu.diagnosis.matcher import Diagnosis, diagnose, summary_count
 from pytest_npu.diagnosis.neighbours import without_neighbours
-from pytest_npu.diagnosis.ranking import rank
+from pytest_npu.diagnosis.ranking import ABOUT_DELEGATION, is_proof, most_relevant, rank
 
-__all__ = ["Diagnosis", "diagnose", "rank", "summary_count", "without_neighbours"]
+__all__ = [
+    "ABOUT_DELEGATION",
+    "Diagnosis",
+    "diagnose",
+    "is_proof",
+    "most_relevant",
+    "rank",
+    "summary_count",
+    "without_neighbours",
+]

@@ -10,6 +10,10 @@ from pytest_npu.findings import Finding
 #: The most lines that a finding quotes.
 EVIDENCE_LINES = 8
 
+#: The findings that say where a model's operators ran.
+ABOUT_DELEGATION = ("cpu-fallback", "low-delegation", "model-not-converted", "not-quantized")
+#: The graph has the last word on delegation, and an unknown message alone proves no failure.
+_NOT_PROOF = ("unrecognised", "cpu-fallback", "low-delegation", "model-not-converted")
 _SEVERITIES = ("error", "warning", "note")
 
 # Even a suspected finding comes before those of a later tier, because it would explain them.
@@ -55,6 +59,16 @@ def is_failure(finding: Finding) -> bool:
     # A crash is the last thing that happens, so nothing follows from it.
     early = _PLACES.get(finding.id, (0, 0))[0] < 2 and finding.id != "runtime-crash"
     return finding.severity == "error" and early
+
+
+def is_proof(finding: Finding) -> bool:
+    """Whether this finding from a log is enough to fail a test."""
+    return finding.severity == "error" and finding.id not in _NOT_PROOF
+
+
+def most_relevant(findings: Iterable[Finding]) -> list[Finding]:
+    """The ranked findings that are worth a place in a failure's message."""
+    return [finding for finding in findings if finding.severity != "note"][:4]
 
 
 def _order(finding: Finding) -> tuple[int, int, bool, int]:

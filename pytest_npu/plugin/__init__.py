@@ -53,15 +53,15 @@ def _plugins(config: pytest.Config) -> Generator[object]:
     named = bool(options.value(config, "board"))
     if named:
         from pytest_npu.plugin.boards import Boards
+        from pytest_npu.plugin.hooks import BoardHooks
         from pytest_npu.plugin.outcome import Outcome
         from pytest_npu.plugin.pool import PoolController, PoolWorker
-        from pytest_npu.plugin.runner import Runner
 
         boards = Boards.of(config)
-        runner = Runner(config, boards)
-        yield from (boards, runner)
+        hooks = BoardHooks(config, boards)
+        yield from (boards, hooks)
         if hasattr(config, "workerinput"):
-            yield PoolWorker(config, boards, runner)
+            yield PoolWorker(config, boards, hooks)
         else:
             yield from (PoolController(config, boards), Outcome(config, boards))
     else:

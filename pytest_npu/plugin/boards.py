@@ -26,7 +26,7 @@ from pytest_npu.stacks import get_stack
 from pytest_npu.text import printable, suggest
 
 if TYPE_CHECKING:
-    from pytest_npu.session.lease import Lease
+    from pytest_npu.plugin.keeper import BoardKeeper
 
 _KEY = pytest.StashKey["Boards"]()
 
@@ -65,7 +65,7 @@ class Boards:
             get_stack(profile.stack)
             config.stash.setdefault(markers.BOARD_NAMES, set()).update(markers.names_of(profile))
         self.name2kind = {name: self._kind(name) for name in self._name2profile}
-        self.name2lease: dict[str, Lease] = {}
+        self.name2keeper: dict[str, BoardKeeper] = {}
         #: Told a unit's name and its versions each time that it is ready for a test.
         self.on_ready: Callable[[str, Mapping[str, Any]], None] | None = None
         #: A pool replaces these with what its workers share.
@@ -161,20 +161,20 @@ class Boards:
                     return str(error)
         return ""
 
-    def lease(self, name: str) -> Lease:
-        from pytest_npu.session.lease import Lease
+    def keeper(self, name: str) -> BoardKeeper:
+        from pytest_npu.plugin.keeper import BoardKeeper
 
-        if name not in self.name2lease:
+        if name not in self.name2keeper:
             kind = self.name2kind[name]
-            lease = Lease(kind.request, kind.settings, self.slot, self.name2aside[name])
-            self.name2lease[name] = lease
-        return self.name2lease[name]
+            keeper = BoardKeeper(kind.request, kind.settings, self.slot, self.name2aside[name])
+            self.name2keeper[name] = keeper
+        return self.name2keeper[name]
 
     def release(self, *, but: str | None = None) -> None:
         with contextlib.ExitStack() as stack:
-            for name, lease in self.name2lease.items():
+            for name, keeper in self.name2keeper.items():
                 if name != but:
-                    stack.callback(lease.release)
+                    stack.callback(keeper.release)
 
     def say(self, line: str) -> None:
         """Show progress now, whatever pytest is capturing."""

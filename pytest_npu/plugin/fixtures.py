@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import TYPE_CHECKING, Protocol
 
 import pytest
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class BoardSource(Protocol):
+    """Where the fixtures get their board."""
+
     def board(self) -> Board:
         """The present test's board; raises or skips when there is none."""
 
@@ -33,9 +36,8 @@ def _npu_kind(request: pytest.FixtureRequest) -> Board:
 def _loader(board: Board) -> Iterator[NpuSession]:
     from pytest_npu.session.handles import NpuSession
 
-    session = NpuSession(board)
-    yield session
-    session._close()
+    with ExitStack() as cleanup:
+        yield NpuSession(board, cleanup)
 
 
 @pytest.fixture
@@ -73,7 +75,7 @@ def npu_board(_npu_kind: Board) -> NpuBoard:
 def remoteproc(_npu_kind: Board, pytestconfig: pytest.Config) -> Iterator[Remoteproc]:
     """The NPU's remote processor. What the test changes is put back afterwards."""
     board = pytestconfig.stash[SOURCE].board()
-    scope = board.watch.remoteprocs
-    yield board.remoteproc()
+    scope = board.log.remoteprocs
+    yield board.log.remoteproc()
     if not board.trouble:
         scope.restore()

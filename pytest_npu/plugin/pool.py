@@ -13,8 +13,8 @@ import pytest
 
 from pytest_npu.errors import LabError, UsageError
 from pytest_npu.plugin.boards import Boards
+from pytest_npu.plugin.hooks import BoardHooks
 from pytest_npu.plugin.ledger import FolderLedger
-from pytest_npu.plugin.runner import Runner
 from pytest_npu.plugin.scheduler import BoardScheduling
 
 #: How long a worker queues for a board before it lets others have its test.
@@ -77,9 +77,9 @@ class _Filler(pytest.Item):
 
 
 class PoolWorker:
-    def __init__(self, config: pytest.Config, boards: Boards, runner: Runner) -> None:
+    def __init__(self, config: pytest.Config, boards: Boards, hooks: BoardHooks) -> None:
         given = config.workerinput  # type: ignore[attr-defined]
-        self._boards, self._runner = boards, runner
+        self._boards, self._hooks = boards, hooks
         self._ledger = FolderLedger(Path(given["npu_ledger"]))
         self._dist = given["npu_dist"]
         self._item2index: dict[pytest.Item, int] = {}
@@ -135,7 +135,7 @@ class PoolWorker:
         return True
 
     def _hands_back(self, item: pytest.Item) -> bool:
-        from pytest_npu.session.lease import Busy
+        from pytest_npu.plugin.keeper import Busy
 
         kind = self._kind(item)
         if kind is None or item.config.option.setupplan:
@@ -143,7 +143,7 @@ class PoolWorker:
         self._boards.release(but=kind)
         if self._ledger.is_given_up(kind):
             return False
-        error = self._runner.prepare(item, _PATIENCE)
+        error = self._hooks.prepare(item, _PATIENCE)
         if not isinstance(error, LabError):
             return False
         self._ledger.refuse(self._item2index[item], "busy" if isinstance(error, Busy) else "gone")

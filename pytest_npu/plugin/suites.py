@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from pytest_npu.checks.table import CHECKS, get_check, marker_of
 from pytest_npu.errors import NpuError, UsageError
 from pytest_npu.plugin import options
 from pytest_npu.plugin.suites_advice import advise, reword_record
 from pytest_npu.plugin.suites_file import TABLE, refuse_table_in
-from pytest_npu.plugin.suites_settings import SuiteSettings, expand
+from pytest_npu.plugin.suites_settings import Settings, SuiteSettings, expand
 from pytest_npu.text import count, printable
 
 if TYPE_CHECKING:
@@ -125,35 +126,31 @@ def _models(pattern: str, here: Path) -> list[Path]:
 
 
 def _tests(model: Path, table: SuiteSettings) -> ModuleType:
-    settings = table.of(model)
+    settings, module = table.of(model), ModuleType(__name__)
+    for name in CHECKS:
+        if name in settings.checks:
+            setattr(module, name, _test(name, model, settings, table))
+    return module
+
+
+def _test(name: str, model: Path, settings: Settings, table: SuiteSettings) -> Callable[..., None]:
+    check, mark = get_check(name), pytest.mark
     loading = settings.given("convert", "num_threads", "delegate_options", "env")
     if settings.source:
         loading["source"] = table.path(settings.source, model)
 
-    def delegation(npu_interpreter: Callable[..., Any]) -> None:
-        npu_interpreter(model, **loading)
+    def test(npu_interpreter: Callable[..., Any]) -> None:
+        wanted = table.options(name, settings, model)
+        check.suite_test(npu_interpreter(model, **loading), wanted)
 
-    def parity(npu_interpreter: Callable[..., Any]) -> None:
-        inputs, limits = table.inputs(settings, model), table.parity_options(settings, model)
-        npu_interpreter(model, **loading).assert_parity(inputs, **limits)
-
-    def latency(npu_interpreter: Callable[..., Any]) -> None:
-        npu_interpreter(model, **loading).benchmark()
-
-    mark = pytest.mark
-    wanted = settings.given("min_ratio", "by", "max_partitions", "on_npu")
-    mark.requires_delegation(**wanted)(delegation)
-    if limits := settings.given("max_ms", "min_speedup"):
-        mark.requires_latency(**limits)(latency)
-    module = ModuleType(__name__)
-    for test in (delegation, parity, latency):
-        if settings.min_ratio == 0 and test is not delegation:
-            mark.requires_delegation(min_ratio=0)(test)
-        if settings.skip:
-            mark.skip(reason=settings.skip)(test)
-        if settings.only_on:
-            mark.only_on(*settings.only_on)(test)
-        if test.__name__ in settings.checks:
-            vars(test)["__test__"] = True
-            setattr(module, test.__name__, test)
-    return module
+    test.__name__ = name
+    vars(test)["__test__"] = True
+    if (arguments := check.suite_marker(settings.options(name))) is not None:
+        getattr(mark, marker_of(name))(**arguments)(test)
+    if settings.min_ratio == 0 and name != "delegation":
+        mark.requires_delegation(min_ratio=0)(test)
+    if settings.skip:
+        mark.skip(reason=settings.skip)(test)
+    if settings.only_on:
+        mark.only_on(*settings.only_on)(test)
+    return test

@@ -9,31 +9,26 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field
 
 from pytest_npu.board.profile import Text
 from pytest_npu.checks.parity_options import REFERENCES, check_options
+from pytest_npu.checks.table import CHECKS, get_check
 from pytest_npu.errors import UsageError
 from pytest_npu.plugin.suites_file import NAME, TABLE, nearest, read_table
-from pytest_npu.schema import Strict, validate
+from pytest_npu.schema import Arguments, validate
 from pytest_npu.session.paths import PARITY_FILES
 from pytest_npu.text import suggest
 
-Check = Literal["delegation", "parity", "latency"]
-_CHECK2KEYS = {
-    "delegation": ("min_ratio", "by", "max_partitions", "on_npu"),
-    "parity": ("inputs", "parity"),
-    "latency": ("max_ms", "min_speedup"),
-}
+_CHECK2KEYS = {name: tuple(get_check(name).options.model_fields) for name in CHECKS}
 _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+_CheckName = Literal[*CHECKS]  # type: ignore[valid-type]
 
 
-class Settings(Strict):
-    """For one model. docs/settings.md describes each."""
+class Settings(*(get_check(name).options for name in CHECKS)):  # type: ignore[misc]
+    """For one model: the options of every check, and how to load it. See docs/settings.md."""
 
-    model_config = ConfigDict(strict=True)
-
-    checks: Annotated[list[Check], _OneOrMore] = ["delegation", "parity", "latency"]  # noqa: RUF012
+    checks: Annotated[list[_CheckName], _OneOrMore] = list(CHECKS)  # noqa: RUF012
     only_on: Annotated[list[str], _OneOrMore] = Field(default_factory=list)
     skip: str = ""
     source: str | None = None
@@ -41,18 +36,15 @@ class Settings(Strict):
     num_threads: Annotated[int, Field(ge=1)] | None = None
     delegate_options: dict[str, Text] | None = None
     env: dict[str, Text] | None = None
-    min_ratio: Annotated[float, Field(ge=0, le=1)] | None = None
-    by: Literal["ops", "macs"] | None = None
-    max_partitions: Annotated[int, Field(ge=1)] | None = None
-    on_npu: Annotated[list[str], _OneOrMore] | None = None
     inputs: str | None = None
-    parity: dict[str, Any] = Field(default_factory=dict)
-    max_ms: Annotated[float, Field(gt=0)] | None = None
-    min_speedup: Annotated[float, Field(gt=0)] | None = None
 
     def given(self, *names: str) -> dict[str, Any]:
         """Those of ``names`` that are set, as keywords."""
-        return self.model_dump(include=set(names), exclude_none=True)
+        return {name: getattr(self, name) for name in names if name in self.model_fields_set}
+
+    def options(self, check: str) -> Arguments:
+        kind: type[Arguments] = get_check(check).options
+        return validate(kind, self.given(*_CHECK2KEYS[check]))
 
 
 class _Table(Settings):
@@ -113,11 +105,17 @@ class SuiteSettings:
 
     def thresholds(self, model: Path, check: str) -> list[str]:
         """The keys that are set for one check of a model."""
-        return [key for key in _CHECK2KEYS[check] if getattr(self.of(model), key)]
+        return [key for key, value in self.of(model).given(*_CHECK2KEYS[check]).items() if value]
 
     def path(self, text: str, model: Path) -> str:
         """A path of the settings, with ``{stem}`` standing for the model's name."""
         return str(self._file.parent / os.path.expanduser(text.replace("{stem}", model.stem)))
+
+    def options(self, check: str, settings: Settings, model: Path) -> Arguments:
+        """The options of one check, with the files that they name found."""
+        finders = {"inputs": self.inputs, "parity": self.parity_options}
+        found = {key: finders[key](settings, model) for key in _CHECK2KEYS[check] if key in finders}
+        return settings.options(check).model_copy(update=found)
 
     def inputs(self, settings: Settings, model: Path) -> Path | list[Path] | None:
         if settings.inputs is None:

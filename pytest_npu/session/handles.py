@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -22,9 +23,8 @@ _T = TypeVar("_T")
 class NpuSession:
     """Loads models, and unloads them when its fixture ends."""
 
-    def __init__(self, board: Board) -> None:
-        self._board = board
-        self._loaded: list[BoardInterpreter] = []
+    def __init__(self, board: Board, cleanup: ExitStack) -> None:
+        self._board, self._cleanup = board, cleanup
 
     def interpreter(
         self,
@@ -50,8 +50,7 @@ class NpuSession:
             env=env,
             name=name,
         )
-        self._loaded.append(npu)
-        return npu
+        return self._cleanup.enter_context(npu)
 
     def cpu_interpreter(
         self,
@@ -67,12 +66,7 @@ class NpuSession:
         __tracebackhide__ = True
         given = _one_of(model, model_path, model_content)
         cpu = self._board.cpu_interpreter(given, num_threads=num_threads, env=env, name=name)
-        self._loaded.append(cpu)
-        return cpu
-
-    def _close(self) -> None:
-        while self._loaded:
-            self._loaded.pop().close()
+        return self._cleanup.enter_context(cpu)
 
 
 def _one_of(*models: ModelLike | None) -> ModelLike:
@@ -110,14 +104,14 @@ class NpuBoard:
         """Whether the NPU takes only converted models; ``None`` if that is not known."""
         return self._board.stack.needs_conversion(self._board.profile, self.info)
 
-    def _watched(self, action: Callable[[], _T]) -> _T:
+    def _explained(self, action: Callable[[], _T]) -> _T:
         __tracebackhide__ = True
-        watch = self._board.watch
+        log = self._board.log
         try:
             return action()
         except LinkLost as error:
-            watch.errors.append(watch.explain(error, watch.remoteprocs.rows))
-            raise watch.errors[-1] from None
+            log.errors.append(log.explain(error, log.rows))
+            raise log.errors[-1] from None
 
     def run(
         self,
@@ -134,7 +128,7 @@ class NpuBoard:
         __tracebackhide__ = True
         line = command if isinstance(command, str) else shlex.join(map(str, command))
         limit = timeout or self._board.profile.timeouts.call
-        result = self._watched(lambda: self._board.link.run(line, timeout=limit, root=root))
+        result = self._explained(lambda: self._board.link.run(line, timeout=limit, root=root))
         if check and not result.ok:
             rows = [("stdout", result.stdout[-2000:]), ("stderr", result.stderr[-2000:])]
             raise CheckFailed(describe(f"`{line}` ended with status {result.returncode}.", rows))
@@ -143,17 +137,17 @@ class NpuBoard:
     def put(self, local: str | os.PathLike[str], remote: str | os.PathLike[str]) -> None:
         """Copy a file to the board."""
         __tracebackhide__ = True
-        self._watched(lambda: self._board.link.put(Path(local), os.fspath(remote)))
+        self._explained(lambda: self._board.link.put(Path(local), os.fspath(remote)))
 
     def get(self, remote: str | os.PathLike[str], local: str | os.PathLike[str]) -> None:
         """Copy a file from the board."""
         __tracebackhide__ = True
-        self._watched(lambda: self._board.link.get(os.fspath(remote), Path(local)))
+        self._explained(lambda: self._board.link.get(os.fspath(remote), Path(local)))
 
     def dmesg(self) -> str:
         """The kernel's log."""
         __tracebackhide__ = True
-        log = self._watched(self._board.kernel_log.read)
+        log = self._explained(self._board.kernel_log.read)
         if log is None:
             remedy = "Log in as root, allow sudo or set kernel.dmesg_restrict=0."
             findings = [Finding("evidence-unavailable", "error", "dmesg is refused", remedy)]
@@ -175,4 +169,4 @@ class NpuBoard:
 
     def forgive(self) -> None:
         """Let this test pass though it catches a failure of the board. Its markers still hold."""
-        self._board.watch.forgiven = True
+        self._board.log.forgiven = True

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from pytest_npu.checks.delegation import resolve_source
 from pytest_npu.errors import CheckFailed, ConverterError, UsageError
@@ -14,20 +14,24 @@ from pytest_npu.findings import Finding, describe
 from pytest_npu.model import Model
 from pytest_npu.runtime import LoadOptions
 from pytest_npu.session.delegate_cache import with_own_cache
+from pytest_npu.session.device import Device
 from pytest_npu.session.paths import located
 from pytest_npu.stacks import compiler_of
 from pytest_npu.stacks.convert import Conversion, convert
-
-if TYPE_CHECKING:
-    from pytest_npu.session.board import Board
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | Model
 
 _VERSION_FINDINGS = ("microcode-mismatch", "driver-mismatch")
 
 
+class NotLoaded(CheckFailed):
+    """The model does not suit the board, so it was never sent to the runtime."""
+
+
 @dataclass(frozen=True)
 class Plan:
+    """What to load on the board, and how."""
+
     #: The model that the test named.
     given: Model
     #: The file that runs: ``given``, or what the converter made of it.
@@ -42,7 +46,7 @@ class Plan:
 
 
 def plan_for_cpu(
-    board: Board,
+    device: Device,
     model: ModelLike,
     *,
     name: str | None = None,
@@ -50,45 +54,44 @@ def plan_for_cpu(
     env: Mapping[str, object] | None = None,
 ) -> Plan:
     __tracebackhide__ = True
-    given = read_model(board, model, name)
+    given = read_model(device, model, name)
     options = LoadOptions(
-        env={**board.profile.env, **_mapping("env", env)}, num_threads=num_threads
+        env={**device.profile.env, **_mapping("env", env)}, num_threads=num_threads
     )
-    return Plan(given, given, options, (("model", given.name), ("board", board.info.label)))
+    return Plan(given, given, options, (("model", given.name), ("board", device.info.label)))
 
 
 def plan_for_npu(
-    board: Board,
-    model: ModelLike,
+    device: Device,
+    given: Model,
     *,
     source: ModelLike | None = None,
     convert: bool | None = None,
     num_threads: int | None = 1,
     delegate_options: Mapping[str, object] | None = None,
     env: Mapping[str, object] | None = None,
-    name: str | None = None,
 ) -> Plan:
     __tracebackhide__ = True
-    profile, stack = board.profile, board.stack
+    profile, stack = device.profile, device.stack
     if not profile.delegate:
         raise UsageError(f"profile {profile.name} names no delegate; pass --npu-delegate LIBRARY")
-    given = ran = read_model(board, model, name)
-    original = resolve_source(given, None if source is None else read_model(board, source))
+    ran = given
+    original = resolve_source(given, None if source is None else read_model(device, source))
     rows, log = [("model", given.name)], ""
-    wanted = board.settings.convert if convert is None else convert
+    wanted = device.settings.convert if convert is None else convert
     if wanted and stack.converter and not compiler_of(given):
-        conversion = convert_for(board, given)
+        conversion = convert_for(device, given)
         ran, log = conversion.model, conversion.log
         rows.append(("ran", f"{ran.name}, from {conversion.tool} {conversion.version or ''}"))
     elif original and compiler_of(given):
-        board.rig.note_source(given.data, original.data)
-    rows.append(("board", board.info.label))
+        device.rig.note_source(given.data, original.data)
+    rows.append(("board", device.info.label))
     layered = {
         **stack.delegate_options(profile),
         **profile.delegate_options,
         **_mapping("delegate_options", delegate_options),
     }
-    cached, caveats = with_own_cache(board.runtime_link, ran, layered)
+    cached, caveats = with_own_cache(device.runtime_link, ran, layered)
     options = LoadOptions(
         profile.delegate,
         cached,
@@ -96,27 +99,27 @@ def plan_for_npu(
         num_threads,
     )
     plan = Plan(given, ran, options, tuple(rows), original, log, caveats=tuple(caveats))
-    return replace(plan, hints=check_before_loading(board, plan))
+    return replace(plan, hints=check_before_loading(device, plan))
 
 
-def convert_for(board: Board, model: Model) -> Conversion:
+def convert_for(device: Device, model: Model) -> Conversion:
     __tracebackhide__ = True
-    spec = board.profile.converter
-    spec = spec.model_copy(update={"args": (*spec.args, *board.rig.converter_args())})
-    profile = board.profile.model_copy(update={"converter": spec})
-    conversion = convert(model, board.stack, profile, board.info, board.settings.converter)
-    board.rig.note_source(conversion.model.data, model.data)
+    spec = device.profile.converter
+    spec = spec.model_copy(update={"args": (*spec.args, *device.rig.converter_args())})
+    profile = device.profile.model_copy(update={"converter": spec})
+    conversion = convert(model, device.stack, profile, device.info, device.settings.converter)
+    device.rig.note_source(conversion.model.data, model.data)
     return conversion
 
 
-def convert_copy(board: Board, plan: Plan, copy: Model) -> Model:
+def convert_copy(device: Device, plan: Plan, copy: Model) -> Model:
     """Convert an edited copy as the shipped file was: another converter's could crash the board."""
-    converted = convert_for(board, copy).model
+    converted = convert_for(device, copy).model
     ours, shipped = compiler_of(converted), compiler_of(plan.model)
     accepted = {hint.id for hint in plan.hints}
     causes = [
         finding.cause
-        for finding in board.stack.check_model(converted, board.profile, board.info)
+        for finding in device.stack.check_model(converted, device.profile, device.info)
         if finding.id in ("wrong-target", *_VERSION_FINDINGS) and finding.id not in accepted
     ]
     if ours and shipped and len({ours.microcode, shipped.microcode} - {None}) > 1:
@@ -129,26 +132,24 @@ def convert_copy(board: Board, plan: Plan, copy: Model) -> Model:
     return converted
 
 
-def check_before_loading(board: Board, plan: Plan) -> tuple[Finding, ...]:
+def check_before_loading(device: Device, plan: Plan) -> tuple[Finding, ...]:
     """Stop where loading could crash the board or pass without the NPU; return the warnings."""
     __tracebackhide__ = True
     env = {name: str(value) for name, value in plan.options.env.items()}
     findings = [
         replace(finding, severity="error")
-        if board.settings.strict_versions
+        if device.settings.strict_versions
         and finding.severity == "warning"
         and finding.id in _VERSION_FINDINGS
         else finding
         for finding in (
-            *board.stack.check_model(plan.model, board.profile, board.info),
-            *board.stack.check_board(board.link, board.profile, env),
+            *device.stack.check_model(plan.model, device.profile, device.info),
+            *device.stack.check_board(device.link, device.profile, env),
         )
     ]
     if errors := [finding for finding in findings if finding.severity == "error"]:
         headline = f"The model was not loaded: {errors[0].id}."
-        error = CheckFailed(describe(headline, plan.rows, errors), errors)
-        board.watch.errors.append(error)
-        raise error
+        raise NotLoaded(describe(headline, plan.rows, errors), errors)
     return tuple(findings)
 
 
@@ -158,10 +159,10 @@ def _mapping(name: str, value: Mapping[str, object] | None) -> Mapping[str, obje
     return value or {}
 
 
-def read_model(board: Board, model: ModelLike, name: str | None = None) -> Model:
+def read_model(device: Device, model: ModelLike, name: str | None = None) -> Model:
     __tracebackhide__ = True
     if isinstance(model, str | os.PathLike):
-        root = board.settings.root
+        root = device.settings.root
         model = located(model, root)
         path = Path(os.path.abspath(model))
         name = name or str(path.relative_to(root) if path.is_relative_to(root) else model)

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dis
+import inspect
 import weakref
 from dataclasses import dataclass
-from types import FrameType
 from typing import Any, TypeVar
+
+from pytest_npu.errors import CheckFailed
+from pytest_npu.findings import Finding
 
 _T = TypeVar("_T")
 
@@ -15,13 +18,22 @@ _T = TypeVar("_T")
 class HandedResult:
     """A failure that ``compare()`` or ``blame()`` returned, and whether the test has read it."""
 
-    #: What to raise at the end of the test if it has not.
-    failure: BaseException
+    message: str
+    findings: tuple[Finding, ...]
+    #: The call that would have failed the test.
+    instead: str
     read: bool = False
     #: The test's copy of the result, for as long as anything holds it.
     copy: weakref.ref[Any] | None = None
 
-    def hand_over(self, result: _T) -> _T:
+    def require_read(self) -> None:
+        __tracebackhide__ = True
+        if not self.read:
+            failure = CheckFailed(self.message, self.findings)
+            failure.add_note(f"The test never looked at this result. Use {self.instead}.")
+            raise failure
+
+    def hand_over(self, result: _T, pending: list[HandedResult]) -> _T:
         """A copy of ``result`` that notes any use of its attributes or its truth.
 
         Printing it does not count, since that cannot fail a test.
@@ -45,10 +57,12 @@ class HandedResult:
         }
         copy: _T = object.__new__(type(type(result).__name__, (type(result),), members))
         self.copy = weakref.ref(copy)
+        pending.append(self)
         return copy
 
 
-def tests_for_none(caller: FrameType) -> bool:
-    """Whether the rest of a function has an ``is None`` test, which no object can notice."""
+def caller_tests_for_none() -> bool:
+    """Whether the user's function goes on to an ``is None`` test, which no object can notice."""
+    caller = inspect.stack(0)[2].frame
     later = (op for op in dis.get_instructions(caller.f_code) if op.offset > caller.f_lasti)
     return any(op.opname == "IS_OP" or op.opname.endswith("_NONE") for op in later)

@@ -80,9 +80,9 @@ def test_a_file_saved_on_windows(load, models, encoding):
     ("line", "words"),
     [
         ("min-ratio = 0.9", "unknown key 'min-ratio'. Did you mean 'min_ratio'?"),
-        ("min_ratio = 90", "min_ratio: Input should be less than or equal to 1, not 90"),
-        ("min_ratio = true", "min_ratio: Input should be a valid number"),
-        ("max_ms = nan", "max_ms: Input should be a finite number"),
+        ("min_ratio = 90", "min_ratio must be a share from 0 to 1, such as 0.9, not 90"),
+        ("min_ratio = true", "min_ratio must be a share"),
+        ("max_ms = nan", "max_ms must be above 0, not nan"),
         ("checks = ['speed']", "'delegation', 'parity' or 'latency', not 'speed'"),
         ("parity = {max_step = 2}", "Did you mean 'max_steps'?"),
         ("models.'models/aa.tflite'.max_ms = 3", "no file. Did you mean 'models/a.tflite'?"),

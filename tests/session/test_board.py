@@ -13,14 +13,16 @@ from pytest_npu.board.catalog import load_profile
 from pytest_npu.board.kernel_log import Snapshot
 from pytest_npu.board.remoteproc import RemoteprocError
 from pytest_npu.board.rig import Request
+from pytest_npu.checks.gates.delegation import DelegationOptions
 from pytest_npu.errors import BoardError
 from pytest_npu.findings import Finding
+from pytest_npu.plugin.keeper import BoardKeeper, Busy
 from pytest_npu.report.recorder import read_entry
-from pytest_npu.session import verdict
 from pytest_npu.session.connect import open_board
-from pytest_npu.session.lease import Busy, Lease
+from pytest_npu.session.entry import entry_of
+from pytest_npu.session.log import Evidence, Logs
+from pytest_npu.session.requirements import Requirements
 from pytest_npu.session.settings import Settings
-from pytest_npu.session.watch import Evidence, Logs
 
 
 @pytest.fixture
@@ -38,7 +40,7 @@ def test_the_interpreter_has_every_public_method_of_the_runtimes():
 
 
 def test_a_model_is_a_path_or_bytes_and_is_named_from_the_root(board, tmp_path):
-    session = NpuSession(board)
+    session = NpuSession(board, contextlib.ExitStack())
     shutil.copy(DIGITS, tmp_path / "a b.tflite")
     assert "of a b.tflite on" in repr(session.interpreter(model_path=tmp_path / "a b.tflite"))
     assert session.interpreter(model_content=DIGITS.read_bytes()).delegation.total_ops == 12
@@ -69,7 +71,7 @@ def test_commands_and_files(board, tmp_path):
 
 def test_the_kernels_evidence_is_recorded_only_for_a_model_that_ran(board):
     def evidence():
-        return verdict.record(board, board.watch.evidence(), None)["models"][0]["kernel_evidence"]
+        return entry_of(board, board.log.evidence(), None)["models"][0]["kernel_evidence"]
 
     npu = board.interpreter(DIGITS)
     assert evidence() == []
@@ -81,7 +83,7 @@ def test_the_kernels_evidence_is_recorded_only_for_a_model_that_ran(board):
     board.rig.set_faults(["needs-conversion"])
     on_cpu = board.interpreter(DIGITS)
     on_cpu.run(*sample(on_cpu))
-    assert "is now up" in board.watch.logs().kernel
+    assert "is now up" in board.log.logs().kernel
     assert evidence() == []
 
 
@@ -91,7 +93,11 @@ def test_a_failed_comparison_is_not_hidden_by_a_later_pass(board):
     assert not npu.compare().passed
     board.rig.set_faults([])
     assert npu.compare().passed
-    assert board.watch.use(npu).to_record([])["parity"]["status"] == "failed"
+    assert entry_of(board, board.log.evidence(), None)["models"][0]["parity"]["status"] == "failed"
+
+
+def requiring(*markers):
+    return Requirements({"delegation": [DelegationOptions(**given) for given in markers]})
 
 
 @pytest.mark.parametrize(
@@ -99,20 +105,20 @@ def test_a_failed_comparison_is_not_hidden_by_a_later_pass(board):
     [(), ({"min_ratio": 0, "on_npu": ["CONV_2D"]},), ({"min_ratio": 0}, {"min_ratio": 0.9})],
 )
 def test_work_that_left_the_npu_after_loading_fails_unless_that_is_allowed(board, wanted):
-    board.interpreter(DIGITS)._remote.partitions_lost = 1
-    verdict.judge(board, verdict.Requirements(({"min_ratio": 0},)), ())
+    board.load(DIGITS).remote.partitions_lost = 1
+    requiring({"min_ratio": 0}).judge(board.log)
     with pytest.raises(CheckFailed, match="1 NPU partition ran on the CPU"):
-        verdict.judge(board, verdict.Requirements(wanted), ())
+        requiring(*wanted).judge(board.log)
 
 
 def test_an_error_that_only_the_kernel_logged_fails(board):
     board.interpreter(DIGITS)
-    verdict.judge_logs(board, verdict.Requirements(), board.watch.evidence())
+    Requirements().judge(board.log)
     board.rig.machine.kernel.log(
         "remoteproc remoteproc0: crash detected in neutron-rproc: type watchdog"
     )
     with pytest.raises(CheckFailed, match="remoteproc-crash"):
-        verdict.judge_logs(board, verdict.Requirements(), board.watch.evidence())
+        Requirements().judge(board.log)
 
 
 @pytest.mark.parametrize("said", ["Frobnicator 17", "Node number 3 (AcmeNpu) failed to prepare."])
@@ -124,7 +130,7 @@ def test_a_caught_failure_that_no_rule_knows_is_no_pass(board, monkeypatch, said
     with pytest.raises(BoardError):
         board.interpreter(DIGITS)
     with pytest.raises(BoardError, match="The test went on after this error"):
-        verdict.judge(board, verdict.Requirements(), ())
+        Requirements().judge(board.log)
 
 
 def test_a_caught_wrong_call_is_no_failure_of_the_board(board):
@@ -132,12 +138,12 @@ def test_a_caught_wrong_call_is_no_failure_of_the_board(board):
     npu.resize_tensor_input(npu.get_input_details()[0]["index"], [2, 8, 8, 1])
     with pytest.raises(RuntimeError, match="not ready"):
         npu.invoke()
-    verdict.judge(board, verdict.Requirements(), ())
+    Requirements().judge(board.log)
 
 
 def test_a_long_log_is_cut_once_so_that_the_record_counts_what_is_left_out(board):
     evidence = Evidence(Logs("#" * 100_000, "", ""), ())
-    entry = {"key": "test", **verdict.record(board, evidence, None)}
+    entry = {"key": "test", **entry_of(board, evidence, None)}
     kept = read_entry(entry, {})[1].logs["output"]
     assert f"[{100_000 - kept.count('#')} characters left out]" in kept
 
@@ -145,14 +151,14 @@ def test_a_long_log_is_cut_once_so_that_the_record_counts_what_is_left_out(board
 def test_health_needs_the_kernel_log_or_a_console(board, monkeypatch):
     monkeypatch.setattr(board.kernel_log, "snapshot", lambda timeout=0: Snapshot("", None))
     board.begin()
-    board.remoteproc().assert_healthy()
+    board.log.remoteproc().assert_healthy()
     monkeypatch.setattr(board.rig, "console", lambda since: None)
     with pytest.raises(CheckFailed, match="evidence-unavailable"):
-        board.remoteproc().assert_healthy()
+        board.log.remoteproc().assert_healthy()
 
 
 def test_the_npus_processor_is_read_only_and_one_that_is_absent_fails(board):
-    processor = board.remoteproc()
+    processor = board.log.remoteproc()
     assert (processor.present, processor.read_only, processor.state) == (True, True, "offline")
     with pytest.raises(RemoteprocError, match="remoteproc-read-only"):
         processor.start()
@@ -166,54 +172,54 @@ def test_the_npus_processor_is_read_only_and_one_that_is_absent_fails(board):
 
 
 def test_what_a_test_changed_is_put_back(board, tmp_path):
-    (other,) = board.remoteproc().others
+    (other,) = board.log.remoteproc().others
     before = other.state in ("running", "attached"), other.firmware
     NpuBoard(board).get(f"/lib/firmware/{other.firmware}", tmp_path / "mine.elf")
     other.load(tmp_path / "mine.elf")
     other.start()
     assert other.firmware.endswith("mine.elf")
     assert other.events[-1].kind == "boot"
-    board.watch.remoteprocs.restore()
+    board.log.remoteprocs.restore()
     assert (other.state == "running", other.firmware) == before
     assert "mine.elf" not in board.link.run("ls /lib/firmware").stdout
 
 
 @contextlib.contextmanager
 def leased(name, **settings):
-    lease = Lease(Request(load_profile(name)), Settings(**settings), 0, {})
+    keeper = BoardKeeper(Request(load_profile(name)), Settings(**settings), 0, {})
     try:
-        yield lease
+        yield keeper
     finally:
-        lease.release()
+        keeper.release()
 
 
 def test_a_version_mismatch_warns_unless_told_to_stop(monkeypatch):
     warning = Finding("microcode-mismatch", "warning", "the converter is newer")
-    with leased("sim-imx95", strict_versions=True) as lease:
-        board = lease.begin("test")
+    with leased("sim-imx95", strict_versions=True) as keeper:
+        board = keeper.begin("test")
         monkeypatch.setattr(board.stack, "check_model", lambda *_: [warning])
         with pytest.raises(CheckFailed, match="microcode-mismatch"):
             board.interpreter(DIGITS)
         board.settings = Settings()
-        assert warning in board.interpreter(DIGITS)._findings
+        assert warning in board.load(DIGITS).findings
 
 
 def test_a_board_that_died_between_tests_is_revived_and_costs_no_test():
-    with leased("sim-imx95") as lease:
-        lease.begin("first").link.close()
-        assert lease.begin("second").interpreter(DIGITS).delegation.ratio > 0.9
+    with leased("sim-imx95") as keeper:
+        keeper.begin("first").link.close()
+        assert keeper.begin("second").interpreter(DIGITS).delegation.ratio > 0.9
 
 
 def test_the_wait_for_a_busy_board_has_an_end(monkeypatch):
-    with leased("sim-imx95", wait=60) as lease:
-        monkeypatch.setattr(lease.supply, "take", lambda *_: None)
+    with leased("sim-imx95", wait=60) as keeper:
+        monkeypatch.setattr(keeper.supply, "take", lambda *_: None)
         with pytest.raises(Busy):
-            lease.begin("test", patience=1)
+            keeper.begin("test", patience=1)
         with pytest.raises(LabError, match=r"stayed busy for 60 s \(--npu-wait\)"):
-            lease.begin("test")
+            keeper.begin("test")
 
 
 def test_a_logs_guess_at_the_share_gives_way_to_the_measured_one(board):
     board.interpreter(DIGITS)
     guess = Finding("low-delegation", "warning", "most nodes stay on the CPU", suspected=True)
-    assert verdict.record(board, Evidence(Logs("", "", ""), (guess,)), None)["findings"] == []
+    assert entry_of(board, Evidence(Logs("", "", ""), (guess,)), None)["findings"] == []

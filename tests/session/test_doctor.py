@@ -8,10 +8,10 @@ import pytest
 
 from pytest_npu.board.catalog import load_profile
 from pytest_npu.board.rig import Request
+from pytest_npu.doctor import Examination, Step, examine
+from pytest_npu.doctor.support import redact
 from pytest_npu.model.probe import probe_model
 from pytest_npu.session.connect import open_board
-from pytest_npu.session.doctor import Examination, Step, examine
-from pytest_npu.session.doctor.support import redact
 from pytest_npu.stacks import get_stack
 from pytest_npu.stacks.convert import convert
 
@@ -91,8 +91,8 @@ def test_reserved_memory_beyond_the_ram(board_of, tmp_path):
 def test_other_firmware_on_the_npus_processor(board_of):
     board = board_of("sim-imx93", "delegate-missing")
     board.link.run("cp /lib/firmware/ethosu_firmware /lib/firmware/motor.elf")
-    board.remoteproc().load("motor.elf")
-    board.remoteproc().start()
+    board.log.remoteproc().load("motor.elf")
+    board.log.remoteproc().start()
     assert step(examine(board), "remoteproc").findings[0].id == "device-busy"
 
 

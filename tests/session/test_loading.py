@@ -10,7 +10,8 @@ from fixtures.sim import DIGITS, YOLO, sample
 from pytest_npu import BoardError, NpuBoard
 from pytest_npu.model import Model
 from pytest_npu.model.edit import pack, unpack
-from pytest_npu.session import verdict
+from pytest_npu.session.entry import entry_of
+from pytest_npu.session.requirements import caveats
 
 
 @pytest.fixture
@@ -75,14 +76,14 @@ def test_no_two_graphs_share_a_cache(board, loads, tmp_path, folder):
     assert set(cached) == {(digits, str(cache)), (yolo, f"{cache}.{yolo[:12]}")}
     assert len(loads) > len(cached)
     assert (tmp_path / f"my cache.{yolo[:12]}").is_dir() == folder
-    assert [caveat for caveat in verdict.caveats(board) if "cache" in caveat] == []
+    assert [caveat for caveat in caveats(board.log) if "cache" in caveat] == []
 
 
 def test_a_cache_of_unknown_origin_is_left_alone(board, loads, tmp_path):
     (tmp_path / "old.nb").write_bytes(b"another graph")
     board.interpreter(DIGITS, delegate_options={"cache_file_path": tmp_path / "old.nb"})
     assert loads[0][1]["cache_file_path"] != tmp_path / "old.nb"
-    assert "old.nb was not used" in verdict.caveats(board)[0]
+    assert "old.nb was not used" in caveats(board.log)[0]
 
 
 @pytest.mark.parametrize("board", ["sim-imx95-bsp6.12"], indirect=True)
@@ -110,5 +111,5 @@ def test_a_model_that_did_not_load_is_in_the_record(board):
     board.rig.set_faults(["delegate-missing"])
     with pytest.raises(BoardError) as caught:
         board.interpreter(DIGITS, name="digits")
-    (model,) = verdict.record(board, board.watch.evidence(), caught.value)["models"]
+    (model,) = entry_of(board, board.log.evidence(), caught.value)["models"]
     assert (model["name"], model["loaded"]) == ("digits", False)

@@ -24,7 +24,7 @@ BUDGET = 2 * math.log2(len(OPS)) + 4
 
 def reproduce(npu, culprit, *arguments):
     script = culprit.reproducer.with_name("run.py")
-    return npu._board.link.run(shlex.join(["python3", str(script), *arguments]), timeout=120)
+    return npu._model.device.link.run(shlex.join(["python3", str(script), *arguments]), timeout=120)
 
 
 def looped(main, condition, body):
@@ -54,7 +54,7 @@ def test_the_operator_is_named_and_its_reproducer_tells_the_boards_apart(load, b
     assert (faulty.returncode, "WRONG" in faulty.stdout) == (1, True)
     alone = load(culprit.reproducer, bad_op(MODEL, op), board=board, convert="bsp" in board)
     assert alone.compare().status == "failed"
-    npu._board.rig.set_faults([])
+    npu._model.device.rig.set_faults([])
     assert reproduce(npu, culprit).returncode == 0
     assert alone.compare().passed
 
@@ -87,7 +87,7 @@ def test_deep_finds_an_error_of_one_step_that_the_default_lets_pass(load, monkey
     monkeypatch.setattr(verdict, "constants_differ", lambda *_: False)
     assert npu.compare().passed
     assert "steps on average" in npu.compare(deep=True).message
-    assert not compare(replace(npu._subject(), delegated=frozenset()), deep=True).passed
+    assert not compare(replace(npu._model.subject(), delegated=frozenset()), deep=True).passed
     # The same when the graph is too large for one copy to show it all.
     monkeypatch.setattr(operators, "_GROUP_VALUES", 1500)
     culprit = npu.blame(deep=True)
@@ -113,7 +113,7 @@ def test_an_error_that_exposing_hides_is_bisected_to_its_range(load):
             tamper(interpreter, lambda outputs, _: [np.roll(each, 1) for each in outputs])
         return interpreter
 
-    subject = load()._subject()
+    subject = load()._model.subject()
     fused(subject.interpreter)
     culprit = blame(replace(subject, open_npu=lambda model: fused(subject.open_npu(model))))
     assert (culprit.kind, culprit.index, culprit.last) == ("range", 5, 6)

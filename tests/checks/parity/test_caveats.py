@@ -56,7 +56,7 @@ def test_an_ordinary_run_has_none(load, digits):
     ],
 )
 def test_outputs_only_says_why(load, error, why):
-    subject = refusing(load()._subject(), error)
+    subject = refusing(load()._model.subject(), error)
     parity, culprit = compare_and_blame(subject)
     assert culprit is None
     for result in (compare(subject), InferenceAudit(lambda: subject).finish(), parity):
@@ -68,7 +68,7 @@ def test_outputs_only_says_why(load, error, why):
 
 
 def test_blame_without_copies_says_so_and_names_no_vendor(load):
-    subject = load(DIGITS, "zero-output")._subject()
+    subject = load(DIGITS, "zero-output")._model.subject()
     _, culprit = compare_and_blame(refusing(subject, ConverterError("another microcode")))
     assert "caveat   outputs only" in culprit.message
     assert "another microcode" in culprit.message
@@ -97,7 +97,7 @@ def test_an_excused_error_shows_its_true_share(load, monkeypatch):
 
 def test_one_stored_output_cannot_show_a_frozen_npu_without_the_source(load, digits):
     npu, x = load(), digits[0][:1]
-    expected = list(npu._remote.run_many([[x]]))
+    expected = list(npu._model.remote.run_many([[x]]))
     subject = replace(tampered(npu), source=None)
     (caveat,) = compare(subject, x, expected=expected, max_steps=2).require().caveats
     assert caveat.startswith("a constant would have passed for output ")

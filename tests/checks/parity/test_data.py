@@ -125,7 +125,7 @@ def test_wrong_data_shows_expected_beside_given(load, digits, tmp_path):
 
 def test_an_empty_path_is_not_the_working_folder(load):
     with pytest.raises(UsageError, match="inputs is an empty path"):
-        compare(load()._subject(), "")
+        compare(load()._model.subject(), "")
 
 
 def test_strings_are_known_by_their_text_and_not_by_their_address():
@@ -146,13 +146,13 @@ def test_a_long_run_streams_with_flat_memory_and_shows_progress(load, digits, mo
             yield digits[0][number % 100]
 
     npu = load()
-    npu._board.say, say = lines.append, npu._board.say
+    npu._model.device.say, say = lines.append, npu._model.device.say
     tracemalloc.start()
     try:
         assert npu.assert_parity(stream(), inner=False).samples == 500
     finally:
         tracemalloc.stop()
-        npu._board.say = say
+        npu._model.device.say = say
     assert held[480] - held[160] < 100 * 320
     assert lines[-1].endswith("496 samples")
 

@@ -116,7 +116,7 @@ def test_a_copy_that_cannot_be_loaded_leaves_the_check_of_the_shipped_file(load)
         def open_npu(model):
             raise error
 
-        return replace(load()._subject(), open_npu=open_npu)
+        return replace(load()._model.subject(), open_npu=open_npu)
 
     result = compare(refuse(ConverterError("no converter")))
     assert result.passed
@@ -130,12 +130,12 @@ def test_other_constants_that_cannot_be_looked_into_are_noted(load):
     def open_npu(model):
         raise ConverterError("no converter")
 
-    subject = load(damaged(MODEL, layers(MODEL)[2]), source=DIGITS)._subject()
+    subject = load(damaged(MODEL, layers(MODEL)[2]), source=DIGITS)._model.subject()
     assert "constants are not the source's" in compare(replace(subject, open_npu=open_npu)).message
 
 
 def test_a_copy_that_runs_on_the_cpu_proves_nothing(load):
-    subject = load()._subject()
+    subject = load()._model.subject()
     result = compare(replace(subject, open_npu=subject.open_cpu), deep=True)
     assert result.status == "inconclusive"
     assert "7 more layers ran on the CPU" in result.message

@@ -54,7 +54,9 @@ def test_labels_that_the_reference_never_meets_prove_nothing(load, digits):
 def test_a_reproducer_that_cannot_run_is_no_wrong_result(load):
     npu = load(DIGITS, "bad-op:CONV_2D")
     script = npu.blame().reproducer.with_name("run.py")
-    result = npu._board.link.run(shlex.join(["python3", str(script), "--delegate", "absent.so"]))
+    result = npu._model.device.link.run(
+        shlex.join(["python3", str(script), "--delegate", "absent.so"])
+    )
     assert (result.returncode, "cannot run the model" in result.stderr) == (2, True)
 
 

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
 
-from pytest_npu.session.doctor.result import Examination, Step, attempt
-from pytest_npu.session.doctor.system import NEEDED, SUPPORTING
-from pytest_npu.session.doctor.trial import STEPS, trial
-
-if TYPE_CHECKING:
-    from pytest_npu.model import Model
-    from pytest_npu.session.board import Board
+from pytest_npu.doctor.model_steps import STEPS, model_steps
+from pytest_npu.doctor.result import Examination, Step, attempt
+from pytest_npu.doctor.system import NEEDED, SUPPORTING
+from pytest_npu.model import Model
+from pytest_npu.session.board import Board
 
 __all__ = ["Examination", "Step", "examine"]
 
@@ -25,7 +22,7 @@ def examine(board: Board, model: Model | None = None, source: Model | None = Non
     if blocker:
         ran = [Step.unchecked(name, f"the {blocker} step failed") for name in STEPS]
     else:
-        ran = trial(board, model, source)
+        ran = model_steps(board, model, source)
     if all(step.status in ("ok", "warning") for step in ran):
         # Names and places differ between BSPs, and a model that ran outweighs them.
         supporting = [replace(step, findings=step.as_warnings()) for step in supporting]

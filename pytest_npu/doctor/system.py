@@ -6,17 +6,13 @@ import shlex
 from collections.abc import Callable
 from pathlib import PurePosixPath
 from shlex import quote
-from typing import TYPE_CHECKING
 
 from pytest_npu.board.probe import read_files
-from pytest_npu.diagnosis import diagnose
+from pytest_npu.diagnosis import diagnose, is_proof
+from pytest_npu.doctor.memory import reserved_memory
+from pytest_npu.doctor.result import Step
 from pytest_npu.findings import Finding
-from pytest_npu.session.doctor.memory import reserved_memory
-from pytest_npu.session.doctor.result import Step
-from pytest_npu.session.watch import is_proof
-
-if TYPE_CHECKING:
-    from pytest_npu.session.board import Board
+from pytest_npu.session.board import Board
 
 _NOT_NAMED = Step("", "the profile names none", applies=False)
 
@@ -134,7 +130,7 @@ def _firmware(board: Board) -> Step:
 def _remoteproc(board: Board) -> Step:
     if not (spec := board.profile.remoteproc):
         return _NOT_NAMED
-    processor = board.remoteproc()
+    processor = board.log.remoteproc()
     if not processor.present:
         names = read_files(board.link, "/sys/class/remoteproc/*/name").values()
         return _bad(

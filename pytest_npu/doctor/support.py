@@ -10,17 +10,14 @@ import socket
 from collections.abc import Iterable
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pytest_npu.board.address import Address
 from pytest_npu.board.probe import read_files
+from pytest_npu.board.rig import Request
+from pytest_npu.doctor.result import Examination
 from pytest_npu.errors import BoardError
+from pytest_npu.session.board import Board
 from pytest_npu.text import printable
-
-if TYPE_CHECKING:
-    from pytest_npu.board.rig import Request
-    from pytest_npu.session.board import Board
-    from pytest_npu.session.doctor.result import Examination
 
 _LOG_LINES = 80
 _LINE_CHARACTERS = 500
@@ -91,7 +88,7 @@ def _private(request: Request, board: Board | None) -> list[str]:
 
 def _logs(board: Board) -> dict[str, str]:
     """Of the kernel's earlier lines, only those about the NPU: the rest is none of the vendor's."""
-    logs, profile = board.watch.logs(), board.profile
+    logs, profile = board.log.logs(), board.profile
     names = filter(None, (profile.driver, profile.stack.replace("-", "")))
     topic = "|".join(
         [*map(re.escape, names), r"remoteproc|rproc|rpmsg|\bnpu\b|\bcma\b|reserved mem"]

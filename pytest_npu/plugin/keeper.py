@@ -8,11 +8,12 @@ from functools import cached_property
 
 from pytest_npu.board.link import Link
 from pytest_npu.board.rig import Request, Rig, Supply
+from pytest_npu.doctor import examine
 from pytest_npu.errors import BoardError, LabError, UsageError
 from pytest_npu.findings import Finding, describe
 from pytest_npu.session.board import Board
 from pytest_npu.session.connect import supply_for
-from pytest_npu.session.doctor import examine
+from pytest_npu.session.device import Trouble
 from pytest_npu.session.settings import Settings
 
 #: How long a board with no power switch is given to restart by itself.
@@ -23,7 +24,9 @@ class Busy(LabError):
     """Others hold every board, and the time to wait is not yet over."""
 
 
-class Lease:
+class BoardKeeper:
+    """Has a working board of one kind ready for each test, for as long as any can be had."""
+
     def __init__(
         self, request: Request, settings: Settings, slot: int, aside: MutableMapping[str, str]
     ) -> None:
@@ -102,7 +105,7 @@ class Lease:
             board.begin(test)
         except BoardError:
             # It died between tests, which is no fault of this one.
-            board.trouble = "board-lost"
+            board.report(Trouble.LOST)
             self._revive(rig)
             board.begin(test)
 

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from pathlib import PurePosixPath
-from typing import TYPE_CHECKING
 
+from pytest_npu.board.link import Link
+from pytest_npu.doctor.result import Step
 from pytest_npu.files import MIB
 from pytest_npu.findings import Finding
-from pytest_npu.session.doctor.result import Step
-
-if TYPE_CHECKING:
-    from pytest_npu.board.link import Link
-    from pytest_npu.session.board import Board
+from pytest_npu.session.board import Board
 
 _TREE = "/proc/device-tree"
 

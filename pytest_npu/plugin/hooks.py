@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_npu.conformance import CASE_KEY
 from pytest_npu.errors import CheckFailed, LabError, UsageError
 from pytest_npu.findings import describe
 from pytest_npu.plugin import failures, markers, options
@@ -19,8 +18,8 @@ from pytest_npu.report.baseline import Baseline
 
 if TYPE_CHECKING:
     from pytest_npu.session.board import Board
-    from pytest_npu.session.verdict import Requirements
-    from pytest_npu.session.watch import Evidence
+    from pytest_npu.session.log import Evidence
+    from pytest_npu.session.requirements import Requirements
 
 #: How a test ends, short of an interrupt.
 _ENDINGS = (Exception, pytest.fail.Exception, pytest.skip.Exception)
@@ -41,7 +40,9 @@ class _Test:
     entry: dict[str, Any] | None = None
 
 
-class Runner:
+class BoardHooks:
+    """The hooks around each test of a run that names a board."""
+
     def __init__(self, config: pytest.Config, boards: Boards) -> None:
         self._config, self._boards = config, boards
         self._cycle = options.value(config, "power_cycle") or "never"
@@ -78,20 +79,20 @@ class Runner:
         return self._test
 
     def _begin(self, item: pytest.Item, kind: str, patience: float | None) -> Board:
-        from pytest_npu.session.lease import Busy
+        from pytest_npu.plugin.keeper import Busy
 
         span = {"session": True, "module": item.path, "test": item.nodeid}.get(self._cycle)
         cycle = span != self._kind2cycled.get(kind)
-        lease = self._boards.lease(kind)
+        keeper = self._boards.keeper(kind)
         try:
-            holds_others = len(self._boards.name2lease) > 1
-            board = lease.begin(item.nodeid, cycle=cycle, patience=1 if holds_others else patience)
+            holds_others = len(self._boards.name2keeper) > 1
+            board = keeper.begin(item.nodeid, cycle=cycle, patience=1 if holds_others else patience)
         except Busy:
             # Two runs that each held one kind and waited for the other would wait for ever.
             self._boards.release(but=kind)
             if not holds_others:
                 raise
-            board = lease.begin(item.nodeid, cycle=cycle, patience=patience)
+            board = keeper.begin(item.nodeid, cycle=cycle, patience=patience)
         self._kind2cycled[kind] = span
         if self._boards.on_ready:
             self._boards.on_ready(board.rig.name, board.info.to_record())
@@ -99,7 +100,7 @@ class Runner:
 
     def board(self) -> Board:
         __tracebackhide__ = True
-        from pytest_npu.session import verdict
+        from pytest_npu.session.requirements import Requirements
 
         test = self._test
         assert test, "a board's fixture was requested outside any test"
@@ -114,16 +115,11 @@ class Runner:
             item = test.item
             test.marks = markers.ours(item)
             faults = [name for mark in item.iter_markers("npu_fault") for name in mark.args]
-            parity = markers.requirements(item, "requires_parity")
-            test.requirements = verdict.Requirements(
-                markers.requirements(item, "requires_delegation"),
-                {k: v for arguments in parity for k, v in arguments.items()} if parity else None,
-                markers.requirements(item, "requires_latency"),
-                expects_faults=bool(faults),
-            )
+            wanted, strict = markers.requirements(item), test.board.settings.strict
+            test.requirements = Requirements(wanted, expects_faults=bool(faults), strict=strict)
             if faults:
                 test.board.rig.set_faults(faults)
-            verdict.prepare(test.board, test.requirements)
+            test.board.log.prepare = test.requirements.prepare
         return test.board
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -148,7 +144,7 @@ class Runner:
         """A result that a wider fixture keeps may be meant for a later test to look at."""
         result = yield
         if fixturedef.scope != "function" and self._test and self._test.board:
-            for handed in self._test.board.watch.handed:
+            for handed in self._test.board.log.handed:
                 handed.read |= handed.copy is not None and handed.copy() is not None
         return result
 
@@ -175,13 +171,9 @@ class Runner:
         markers.refuse_late(test.item, test.marks)
         if not (board := test.board) or not test.requirements:
             return
-        from pytest_npu.session import verdict
-
-        # A conformance case measures and judges its own model, and a crash is one of its outcomes.
-        if CASE_KEY not in test.item.stash:
-            verdict.judge(board, test.requirements, getattr(test.item, "funcargs", {}).values())
-        evidence = verdict.judge_logs(board, test.requirements, board.watch.evidence())
-        verdict.refuse_caveats(board)
+        if test.requirements.marked and not board.log.observations:
+            board.count_as_used(getattr(test.item, "funcargs", {}).values())
+        evidence = test.requirements.judge(board.log)
         test.entry = entry = self._record(test, None, evidence)
         siblings = (
             self._boards.key_of(other, kind)
@@ -192,8 +184,7 @@ class Runner:
         )
         findings = self._baseline.check(entry, siblings) if self._baseline and entry else []
         if worse := [finding for finding in findings if finding.severity == "error"]:
-            rows = [("board", board.info.label)]
-            raise CheckFailed(describe("Worse than the baseline.", rows, worse), findings)
+            raise CheckFailed(describe("Worse than the baseline.", board.log.rows, worse), findings)
         if entry:
             entry["findings"] += [finding.to_record() for finding in findings]
 
@@ -213,12 +204,11 @@ class Runner:
             "logs": {"output": "", "kernel": "", "console": ""},
             "models": [],
             "caveats": [],
-            "conformance": test.item.stash.get(CASE_KEY, None),
         }
         if test.board:
-            from pytest_npu.session import verdict
+            from pytest_npu.session.entry import entry_of
 
-            entry |= verdict.record(test.board, evidence or test.board.watch.evidence(), error)
+            entry |= entry_of(test.board, evidence or test.board.log.evidence(failed=True), error)
         return entry
 
     @pytest.hookimpl(wrapper=True)

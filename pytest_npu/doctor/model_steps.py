@@ -4,32 +4,30 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pytest_npu.checks.delegation import judge_delegation, resolve_source
+from pytest_npu.checks.delegation import resolve_source
 from pytest_npu.checks.delegation.source import source_names
+from pytest_npu.diagnosis import ABOUT_DELEGATION, is_proof
+from pytest_npu.doctor.result import Step
 from pytest_npu.errors import BoardError, CheckFailed, ConverterError, ModelError
 from pytest_npu.findings import Finding
 from pytest_npu.model import Model
 from pytest_npu.model.probe import probe_model
-from pytest_npu.session.doctor.result import Step
-from pytest_npu.session.watch import ABOUT_DELEGATION, is_proof
+from pytest_npu.session.board import Board
+from pytest_npu.session.npu_model import NpuModel
 from pytest_npu.stacks import compiler_of
-
-if TYPE_CHECKING:
-    from pytest_npu.session.board import Board
-    from pytest_npu.session.interpreter import NpuInterpreter
 
 STEPS = ("load", "delegation", "inference", "parity")
 _SAMPLES = 4
 _SHIPPED_TRIES = 3
 
 
-def trial(board: Board, model: Model | None, source: Model | None) -> list[Step]:
+def model_steps(board: Board, model: Model | None, source: Model | None) -> list[Step]:
     steps: list[Step] = []
     settings = board.settings
     with tempfile.TemporaryDirectory(prefix="pytest-npu-") as scratch:
@@ -51,17 +49,17 @@ def _steps(
 ) -> Iterator[Step]:
     wanted = board.stack.needs_conversion(board.profile, board.info)
     if model:
-        npu, lack = board.interpreter(model, source=source, convert=False), ""
+        npu, lack = board.load(model, source=source, convert=False), ""
     else:
         npu, lack = _load_our_own(board, wanted, scratch)
-    with npu:
-        converted = compiler_of(npu._plan.model)
-        name = npu._plan.given.name + (f", converted by {converted}" if converted else "")
-        yield Step("load", name, _telling(npu._findings))
+    with closing(npu):
+        converted = compiler_of(npu.plan.model)
+        name = npu.plan.given.name + (f", converted by {converted}" if converted else "")
+        yield Step("load", name, _beyond_the_graph(npu.findings))
         if not (model or converted or wanted is False) and npu.delegation.uses_npu is False:
             yield _nothing_to_run(board, lack)
             return
-        judge_delegation(npu.delegation, findings=npu._findings)
+        npu.observe().require_npu()
         note = (
             _conversion_note(board)
             if converted and (wanted or (wanted is None and not model))
@@ -77,25 +75,25 @@ def _steps(
 
 def _load_our_own(
     board: Board, needs_conversion: bool | None, scratch: Path
-) -> tuple[NpuInterpreter, str]:
+) -> tuple[NpuModel, str]:
     """The best model to be had, and what is wrong with the converter if that was of no use."""
     model, source, lack = None, None, ""
     if needs_conversion is None:
-        plain = board.interpreter(probe_model(), convert=False)
+        plain = board.load(probe_model(), convert=False)
         if plain.delegation.uses_npu is not False:
             return plain, ""
         plain.close()
     if needs_conversion is not False:
         try:
-            return board.interpreter(probe_model(), convert=True), ""
+            return board.load(probe_model(), convert=True), ""
         except ConverterError as error:
             lack = error.findings[0].cause if error.findings else str(error)
         model, source = _shipped(board, scratch)
     # Even a model that stays on the CPU shows whether the delegate loads.
-    return board.interpreter(model or probe_model(), source=source, convert=False), lack
+    return board.load(model or probe_model(), source=source, convert=False), lack
 
 
-def _telling(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+def _beyond_the_graph(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """What a log adds to the graph's word on delegation. Only proof fails a step."""
     return tuple(
         finding if is_proof(finding) else replace(finding, severity="warning")
@@ -149,22 +147,21 @@ def _shipped(board: Board, scratch: Path) -> tuple[Model | None, Model | None]:
     return None, None
 
 
-def _inference(board: Board, npu: NpuInterpreter) -> Step:
-    npu.run(*(np.zeros(detail["shape"], detail["dtype"]) for detail in npu.get_input_details()))
-    logs = board.watch.logs()
-    new = [finding for finding in board.watch.findings(logs) if finding not in npu._findings]
-    if npu._remote.partitions_lost:
-        cause = "TFLite took the work back from the delegate after loading"
-        new.append(Finding("graph-rejected", "error", cause, "see the runtime's output"))
-    evidence = ", ".join(board.watch.kernel_evidence(logs))
+def _inference(board: Board, npu: NpuModel) -> Step:
+    remote = npu.live()
+    remote.run(*(np.zeros(each["shape"], each["dtype"]) for each in remote.get_input_details()))
+    npu.observe().require_npu()
+    seen = board.log.evidence()
+    new = [finding for finding in seen.findings if finding not in npu.findings]
+    evidence = ", ".join(board.log.kernel_evidence(seen.logs))
     detail = f"the kernel shows {evidence}" if evidence else "the kernel did not confirm it"
-    return Step("inference", f"it ran; {detail}", _telling(new))
+    return Step("inference", f"it ran; {detail}", _beyond_the_graph(new))
 
 
-def _parity(npu: NpuInterpreter) -> Step:
-    if npu._plan.source is None:
+def _parity(npu: NpuModel) -> Step:
+    if npu.plan.source is None:
         return Step.unchecked("parity", "the model's source is not known; name it with --source")
-    parity = npu.compare(samples=_SAMPLES)
+    parity = npu.observe().compare(samples=_SAMPLES)
     if parity.status == "inconclusive":
         doubt = Step("", "", tuple(parity.findings)).as_warnings()
         return Step.unchecked("parity", parity.summary, *doubt)

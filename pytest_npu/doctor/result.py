@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from pytest_npu.diagnosis import rank
 from pytest_npu.errors import BoardError, BoardTimeout, LinkLost, NpuError
 from pytest_npu.findings import Finding, describe
-
-if TYPE_CHECKING:
-    from pytest_npu.session.board import Board
+from pytest_npu.session.board import Board
 
 Status = Literal["ok", "warning", "failed", "not checked", "n/a"]
 _LOST = Finding(
@@ -22,6 +20,8 @@ _UNKNOWN = Finding("unrecognised", "error", "no rule knows this failure")
 
 @dataclass(frozen=True)
 class Step:
+    """One line of the doctor's table."""
+
     name: str
     detail: str
     findings: tuple[Finding, ...] = ()
@@ -70,6 +70,8 @@ def attempt(name: str, check: Callable[[Board], Step], board: Board) -> Step:
 
 @dataclass(frozen=True)
 class Examination:
+    """All the steps, the last two being the inference and its parity."""
+
     steps: tuple[Step, ...]
     #: Whether the delegate is known to use the NPU. Any other may compute on a CPU or a GPU.
     npu_delegate: bool = False

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from dataclasses import dataclass
 
 from pytest_npu.conformance.cases import Case
 from pytest_npu.conformance.expectations import CPU, CRASH, INCONCLUSIVE, RIGHT, WRONG
-from pytest_npu.errors import BoardError, ConverterError, NpuError
+from pytest_npu.diagnosis import is_proof, most_relevant, rank
+from pytest_npu.errors import BoardError, CheckFailed, ConverterError, NpuError
 from pytest_npu.findings import Finding, describe
 from pytest_npu.model import Model
 from pytest_npu.model.probe import probe_model
 from pytest_npu.runtime import Agent, RemoteInterpreter
 from pytest_npu.session.board import Board
-from pytest_npu.session.interpreter import NpuInterpreter
 from pytest_npu.session.loading import plan_for_npu
-from pytest_npu.session.watch import is_proof, telling
+from pytest_npu.session.npu_model import LiveObservation
 
 _PARITY = {"passed": RIGHT, "failed": WRONG, "inconclusive": INCONCLUSIVE}
 
 
 @dataclass(frozen=True)
-class Result:
+class CaseResult:
+    """What became of one case."""
+
     outcome: str
     #: One line, for a table.
     detail: str
@@ -51,7 +54,7 @@ class Bench:
         if self._holder and self._holder[0] is board.agent and not self._holder[1].closed:
             return
         self.close()
-        # It is loaded beneath the test's watch, or it would count among the case's models.
+        # It is loaded outside the test's log, or it would count among the case's models.
         plan, remote = plan_for_npu(board, probe_model(), convert=self._convert), None
         try:
             remote = board.agent.open(plan.model, plan.options)
@@ -60,40 +63,43 @@ class Bench:
         except (RuntimeError, ValueError) as error:
             output = remote.output if remote else getattr(error, "output", "")
             self.close()
-            raise board.watch.explain(error, plan.rows, output, plan.hints) from None
+            raise board.log.explain(error, plan.rows, output, plan.hints) from None
 
     def close(self) -> None:
         if self._holder:
             self._holder[1].close()
         self._holder = None
 
-    def attempt(self, case: Case, model: Model) -> Result:
+    def attempt(self, case: Case, model: Model) -> CaseResult:
         """Errors of the lab and of usage are raised; those of the board are the result."""
         board = self._board
         try:
-            with board.interpreter(model, convert=self._convert) as npu:
-                result = _measure(npu, case, model)
+            with closing(board.load(model, convert=self._convert)) as npu:
+                board.log.judged.append(observation := npu.observe())
+                result = _measure(observation, case, model)
         except (RuntimeError, ValueError, ConverterError) as error:
             findings = error.findings if isinstance(error, NpuError) else ()
             if isinstance(error, NpuError) and not isinstance(error, BoardError | ConverterError):
                 raise
-            return Result(CRASH, str(error).partition("\n")[0], str(error), findings)
+            return CaseResult(CRASH, str(error).partition("\n")[0], str(error), findings)
         # A driver may fail, tell only its log, and leave right or stale results behind.
-        if proof := telling(filter(is_proof, board.watch.findings(board.watch.logs()))):
+        if proof := most_relevant(filter(is_proof, rank(board.log.evidence().findings))):
             message = describe("The board reported a failure.", (), proof)
-            return Result(CRASH, f"{proof[0].id}: {proof[0].cause}", message, tuple(proof))
+            return CaseResult(CRASH, f"{proof[0].id}: {proof[0].cause}", message, tuple(proof))
         return result
 
 
-def _measure(npu: NpuInterpreter, case: Case, model: Model) -> Result:
-    placed = npu.delegation
-    if placed.npu_ops == 0 or placed.uses_npu is False:
-        return Result(CPU, next((op.reason for op in placed.cpu_ops), ""))
-    if placed.npu_ops is None:
+def _measure(observation: LiveObservation, case: Case, model: Model) -> CaseResult:
+    placed = observation.delegation
+    if placed.npu_ops is None and placed.uses_npu is not False:
         finding = Finding("delegation-unknown", "error", placed.doubt, evidence=placed.seen)
         message = describe("It is not known where the operator ran.", (), [finding])
-        return Result(INCONCLUSIVE, placed.doubt, message, (finding,))
-    parity = npu.compare(case.samples(model))
-    if npu._remote.partitions_lost:
-        return Result(CPU, "TFLite took it back from the delegate after loading")
-    return Result(_PARITY[parity.status], parity.summary, parity.message, parity.findings)
+        return CaseResult(INCONCLUSIVE, placed.doubt, message, (finding,))
+    if not placed.npu_ops:
+        return CaseResult(CPU, next((op.reason for op in placed.cpu_ops), ""))
+    parity = observation.compare(case.samples(model))
+    try:
+        observation.require_npu()
+    except CheckFailed as failure:
+        return CaseResult(CPU, failure.findings[0].cause)
+    return CaseResult(_PARITY[parity.status], parity.summary, parity.message, parity.findings)

@@ -1,0 +1,106 @@
+"""What was seen of one model during one test. Markers judge this, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from pytest_npu.checks.blame import Blame
+from pytest_npu.checks.delegation import Delegation, judge_delegation
+from pytest_npu.checks.latency import Latency
+from pytest_npu.checks.parity import Parity
+from pytest_npu.diagnosis import rank
+from pytest_npu.errors import CheckFailed
+from pytest_npu.findings import Finding, describe
+from pytest_npu.text import count
+
+_BEST_FIRST = ("passed", "inconclusive", "failed")
+
+
+@dataclass(eq=False)
+class Observation:
+    """Plain facts. A subclass that can still run its model also measures what a marker lacks."""
+
+    name: str
+    delegation: Delegation
+    #: The inferences that succeeded.
+    inferences: int = 0
+    #: False for an earlier test's model, which counts only once this test runs or checks it.
+    used: bool = True
+    #: The NPU's partitions that the runtime gave back to the CPU after loading.
+    partitions_lost: int = 0
+    #: The rows that name the model and the board in a message.
+    rows: tuple[tuple[str, str], ...] = ()
+    #: What was found in the file, and in what the runtime printed while loading it.
+    findings: tuple[Finding, ...] = ()
+    #: The worst of the comparisons.
+    parity: Parity | None = None
+    blame: Blame | None = None
+    latency: Latency | None = None
+    #: The board's temperature and governor when ``latency`` was measured.
+    conditions: Mapping[str, float | str | None] = field(default_factory=dict)
+    #: What a pass does not prove, beside the caveats of ``delegation``.
+    caveats: list[str] = field(default_factory=list)
+    #: Further keys of the model's entry in the run record, such as its hash.
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def ran_on_npu(self) -> bool:
+        """Whether it answered, and the NPU is not known to have had no part in that."""
+        return bool(self.inferences) and self.delegation.uses_npu is not False
+
+    def require_share(self, **limits: Any) -> None:
+        """Raise ``CheckFailed`` unless the placement meets these limits of the marker."""
+        __tracebackhide__ = True
+        judge_delegation(self.delegation, **limits, rows=self.rows, findings=rank(self.findings))
+
+    def require_npu(self) -> None:
+        """Raise ``CheckFailed`` unless the NPU took a part of the model, and has kept all of it."""
+        __tracebackhide__ = True
+        self.require_share()
+        if self.partitions_lost:
+            finding = Finding(
+                "cpu-fallback",
+                "error",
+                "TFLite took the work back from the delegate after loading, as it may on a resize",
+                "Export the model with the shapes that it runs at.",
+            )
+            headline = f"{count(self.partitions_lost, 'NPU partition')} ran on the CPU."
+            raise CheckFailed(describe(headline, self.rows, [finding]), [finding])
+
+    def add_parity(self, parity: Parity) -> Parity:
+        self.caveats += parity.caveats if parity.passed else ()
+        worst = -1 if self.parity is None else _BEST_FIRST.index(self.parity.status)
+        if _BEST_FIRST.index(parity.status) > worst:
+            self.parity = parity
+        return parity
+
+    def require_parity(self, parity: Parity) -> Parity:
+        __tracebackhide__ = True
+        return parity.require()
+
+    def keep_inferences(self, options: Mapping[str, Any]) -> None:
+        """Record the inferences to come, for ``measure_parity`` to judge with these options."""
+
+    def refresh(self) -> None:
+        """Bring ``inferences`` and ``partitions_lost`` up to date."""
+
+    def run_once(self) -> None:
+        """Run an inference, if the model can still be run."""
+
+    def is_alive(self) -> bool:
+        """Whether the model's process has not died unnoticed."""
+        return True
+
+    def measure_parity(self, inputs: Any, options: Mapping[str, Any]) -> Iterator[Parity]:
+        """The results for the inferences that were kept, and for ``inputs``."""
+        yield self._unmeasured("Parity") if self.parity is None else self.parity
+
+    def measure_latency(self, *, cpu: bool) -> Latency:
+        """With ``cpu``, the source model is timed on the board's CPU as well."""
+        return self.latency or self._unmeasured("Latency")
+
+    def _unmeasured(self, what: str) -> NoReturn:
+        findings = [Finding("evidence-unavailable", "error", "the model can no longer be run")]
+        raise CheckFailed(describe(f"{what} was not measured.", self.rows, findings), findings)

@@ -1,0 +1,231 @@
+"""All that happens on a board during one test: its logs, its errors and the models in use."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from pytest_npu.board.remoteproc import Remoteproc, Scope
+from pytest_npu.checks.observation import Observation
+from pytest_npu.diagnosis import diagnose, is_proof, most_relevant, rank, without_neighbours
+from pytest_npu.errors import BoardError, BoardTimeout, LinkLost, NpuError
+from pytest_npu.findings import Finding, describe
+from pytest_npu.model import Model
+from pytest_npu.runtime import RemoteInterpreter
+from pytest_npu.session.device import Device, Trouble
+from pytest_npu.session.unread import HandedResult
+
+_BOARD_LOST = Finding(
+    "board-lost",
+    "error",
+    "the board stopped answering: it lost power or its network, or its kernel died",
+    "Look at the serial console. If only this model does it, report it to the board's vendor.",
+)
+
+
+@dataclass(frozen=True)
+class Logs:
+    """What the models' processes, the kernel and the serial console printed."""
+
+    output: str
+    kernel: str
+    console: str
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """A test's logs, with what they mean and what its models said as they were loaded."""
+
+    logs: Logs
+    findings: tuple[Finding, ...]
+
+
+class TestLog:
+    """The facts of one test. ``requirements.py`` judges them, and ``record.py`` stores them."""
+
+    __test__ = False
+
+    def __init__(self, device: Device, name: str) -> None:
+        self._device = device
+        self.name = name
+        #: The rows that name the board in a message.
+        self.rows = (("board", device.info.label),)
+        #: Called with each new observation, before its model runs.
+        self.prepare: Callable[[Observation], None] = lambda observation: None
+        #: Failures of the board that were raised to the test, which may have caught them.
+        self.errors: list[BaseException] = []
+        #: The test deals with the board's failures itself.
+        self.forgiven = False
+        #: The kernel's log as the test last read it through ``remoteproc``, if it did.
+        self.events_read: str | None = None
+        #: Failures that were returned to the test, which must look at them.
+        self.handed: list[HandedResult] = []
+        self.not_loaded: list[Model] = []
+        #: What a pass does not prove, beside the caveats of each model.
+        self.caveats: list[str] = []
+        #: Further keys for the test's entry in the run record.
+        self.extra: dict[str, Any] = {}
+        #: The observations that the test has judged itself.
+        self.judged: list[Observation] = []
+        self.remoteprocs = Scope(lambda: device.link, self._read_events, self.rows)
+        self._observations: list[Observation] = []
+        self._remotes: list[RemoteInterpreter] = []
+        self._npu_output = self._cpu_output = ""
+        self._kernel: list[str] = []
+        self._kernel_whole = True
+        self._console_mark = device.rig.console_mark()
+        self.start_boot()
+
+    def start_boot(self) -> None:
+        """Count kernel lines and interrupts from here on: at the start, and after a restart."""
+        device = self._device
+        self._snapshot = device.kernel_log.snapshot()
+        self._counters = device.stack.counters(device.link, device.profile)
+
+    def follow(self, remote: RemoteInterpreter) -> None:
+        """Count what a model's process prints from now on as this test's."""
+        self._remotes.append(remote)
+
+    def add(self, observation: Observation) -> None:
+        self._observations.append(observation)
+        self.prepare(observation)
+
+    @property
+    def observations(self) -> list[Observation]:
+        """One for each model that the test has loaded or run on the NPU, up to date."""
+        for observation in self._observations:
+            observation.refresh()
+        return [each for each in self._observations if each.used or each.inferences]
+
+    def remoteproc(self) -> Remoteproc:
+        """The NPU's remote processor."""
+        spec = self._device.profile.remoteproc
+        return Remoteproc(self.remoteprocs, spec.name if spec else None)
+
+    def read_kernel(self) -> None:
+        """Take in the kernel's new lines."""
+        device = self._device
+        if device.trouble is Trouble.LOST:
+            self._kernel_whole = False
+            return
+        try:
+            snapshot = device.kernel_log.snapshot(timeout=20)
+        except BoardError as error:
+            self._kernel_whole = False
+            if not device.trouble:
+                self.errors.append(self.explain(LinkLost(str(error)), self.rows))
+            return
+        lines, whole = snapshot.since(self._snapshot)
+        self._snapshot = snapshot
+        self._kernel += lines
+        self._kernel_whole &= whole
+
+    def logs(self) -> Logs:
+        """Everything printed during the test so far."""
+        self.read_kernel()
+        for remote in self._remotes:
+            if remote.options.delegate:
+                self._npu_output += remote.take_output()
+            else:
+                self._cpu_output += remote.take_output()
+        self._remotes = [remote for remote in self._remotes if not remote.closed]
+        return Logs(
+            self._npu_output + self._cpu_output,
+            "".join(f"{line}\n" for line in self._kernel),
+            self._device.rig.console(self._console_mark) or "",
+        )
+
+    def _read_events(self) -> tuple[str, bool]:
+        logs = self.logs()
+        self.events_read = logs.kernel + ("" if self._kernel_whole else logs.console)
+        return self.events_read, self.saw_everything
+
+    @property
+    def saw_everything(self) -> bool:
+        """Whether all that the kernel logged was seen, in its log or on the console."""
+        return self._kernel_whole or self._device.rig.console(self._console_mark) is not None
+
+    def _diagnose(self, logs: Logs, more: str = "") -> list[Finding]:
+        # What a model on the CPU prints is left out, since it would read like a fallback.
+        text = "\n".join((self._npu_output, more, logs.kernel, logs.console))
+        found = list(diagnose(text, [self._device.stack]).findings) if text.strip() else []
+        if any(finding.id == Trouble.PANIC for finding in found):
+            self._device.report(Trouble.PANIC)
+        return found
+
+    def evidence(self, *, failed: bool = False) -> Evidence:
+        """The logs so far, and what they mean.
+
+        A failure that may be a neighbour's becomes a caveat, if every model is unharmed and the
+        test has not ``failed`` already.
+        """
+        logs = self.logs()
+        of_loading = [finding for seen in self.observations for finding in seen.findings]
+        found = self._diagnose(logs)
+        proof = [finding for finding in rank(found) if is_proof(finding)]
+        if (
+            proof
+            and not (failed or self._device.trouble)
+            and all(map(_is_unharmed, self.observations))
+        ):
+            found = self._diagnose(self._without_neighbours(logs))
+            if not any(map(is_proof, found)):
+                self.caveats += [
+                    f"trouble elsewhere on the board ({f.id}): " + f.evidence.partition("\n")[0]
+                    for f in proof
+                ]
+        return Evidence(logs, (*found, *of_loading))
+
+    def _without_neighbours(self, logs: Logs) -> Logs:
+        own = self.remoteproc()
+        # With no processor of the expected name, or an NPU of no known kind, any may be the NPU's.
+        known = own.present if own.name else self._device.stack.name != "generic"
+
+        def is_neighbour(name: str) -> bool:
+            used = name in self.remoteprocs.used or f"powering up {name}" in logs.kernel
+            return known and name != own.name and not used
+
+        kernel, console = (without_neighbours(t, is_neighbour) for t in (logs.kernel, logs.console))
+        return Logs(logs.output, kernel, console)
+
+    def kernel_evidence(self, logs: Logs) -> list[str]:
+        """What the kernel's counters and log show of the NPU's work."""
+        device, counters = self._device, self._counters
+        with contextlib.suppress(BoardError):
+            if not device.trouble:
+                counters = device.stack.counters(device.link, device.profile)
+        return device.stack.kernel_evidence(self._counters, counters, logs.kernel, self._npu_output)
+
+    def explain(
+        self,
+        error: BaseException,
+        rows: Iterable[tuple[str, str]],
+        output: str = "",
+        hints: Iterable[Finding] = (),
+    ) -> BoardError:
+        """The error with its cause, from all the logs. It keeps its class where that is ours."""
+        device = self._device
+        if isinstance(error, LinkLost):
+            device.report(Trouble.LOST)
+        own = list(error.findings) if isinstance(error, NpuError) else []
+        headline, _, detail = str(error).strip().partition("\n")
+        if not isinstance(error, NpuError):
+            headline, detail = f"The model failed on the board: {headline}", ""
+        found = self._diagnose(self.logs(), f"{output}\n{'' if own else error}")
+        if isinstance(error, BoardTimeout) or any(
+            finding.id == Trouble.TIMEOUT for finding in found if is_proof(finding)
+        ):
+            device.report(Trouble.TIMEOUT)
+        if device.trouble is Trouble.LOST and not any(f.id == Trouble.PANIC for f in found):
+            own.append(_BOARD_LOST)
+        findings = most_relevant(rank([*found, *own, *hints]))
+        said = "\n".join((output.strip() or detail).splitlines()[-8:])
+        kind = type(error) if isinstance(error, BoardError) else BoardError
+        return kind(describe(headline, [*rows, ("output", said)], findings), findings)
+
+
+def _is_unharmed(observation: Observation) -> bool:
+    """Whether a model kept its place on the NPU and answered, and its process lives."""
+    return observation.ran_on_npu and not observation.partitions_lost and observation.is_alive()

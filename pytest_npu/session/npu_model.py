@@ -1,0 +1,253 @@
+"""A model on the NPU: where its operators ran, and what the checks may do with it."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from pytest_npu.board.probe import read_conditions
+from pytest_npu.checks.blame import Blame, blame_for, compare_and_blame
+from pytest_npu.checks.delegation import Delegation, measure_delegation
+from pytest_npu.checks.latency import Latency, measure_latency
+from pytest_npu.checks.observation import Observation
+from pytest_npu.checks.parity import InferenceAudit, Parity, compare
+from pytest_npu.checks.subject import Subject
+from pytest_npu.diagnosis import diagnose
+from pytest_npu.errors import BoardError, CheckFailed, NpuError
+from pytest_npu.model import Model
+from pytest_npu.runtime import Inference, RemoteInterpreter
+from pytest_npu.runtime.values import Details
+from pytest_npu.session.loaded_model import LoadedModel
+from pytest_npu.session.loading import convert_copy
+from pytest_npu.session.log import TestLog
+from pytest_npu.session.paths import located_parity
+from pytest_npu.stacks import compiler_of
+
+
+class NpuModel(LoadedModel):
+    """Each test that uses it gets an observation of its own."""
+
+    #: Which operators of the source model the NPU took.
+    delegation: Delegation
+    _observation: LiveObservation | None = None
+
+    def load(self) -> None:
+        __tracebackhide__ = True
+        device, plan = self.device, self.plan
+        if self._observation:
+            self._observation.refresh()
+        super().load()
+        remote = self.remote
+        #: These hold for every test that uses the model, not only for the one that loaded it.
+        self.findings = (*diagnose(remote.output, [device.stack]).findings, *plan.hints)
+        try:
+            self.delegation = measure_delegation(
+                plan.model,
+                plan.source,
+                device.stack,
+                device.profile,
+                device.info,
+                nodes=remote.nodes,
+                output=remote.output,
+                probe=self._probe,
+                converter_log=plan.converter_log,
+            )
+        except BaseException:
+            remote.close()
+            raise
+        self.observe()
+
+    def _probe(self, model: Model) -> Details | None:
+        try:
+            with self.open(model, self.plan.options, allocate=False) as remote:
+                return remote.nodes
+        except BoardError:
+            if self.device.trouble:
+                raise
+            return None
+
+    def join(self, log: TestLog) -> None:
+        super().join(log)
+        self._observation = self.remote.on_inference = None
+
+    def live(self) -> RemoteInterpreter:
+        __tracebackhide__ = True
+        remote = super().live()
+        if self._observation is None:
+            self.observe(used=False)
+        return remote
+
+    def observe(self, *, used: bool = True) -> LiveObservation:
+        """The present test's observation of this model."""
+        if self._observation is None:
+            self._observation = LiveObservation(self)
+            self.current_log().add(self._observation)
+        self._observation.used |= used
+        self._observation.refresh()
+        return self._observation
+
+    def open_cpu(self, model: Model) -> RemoteInterpreter:
+        return self.open(model, replace(self.plan.options, delegate=None, delegate_options={}))
+
+    def subject(self) -> Subject:
+        """What the parity check and the blame search work on."""
+        device, plan = self.device, self.plan
+        converted = compiler_of(plan.model) is not None
+
+        def open_npu(model: Model) -> RemoteInterpreter:
+            plain = converted and not compiler_of(model)
+            return self.open(convert_copy(device, plan, model) if plain else model, plan.options)
+
+        return Subject(
+            interpreter=self.remote,
+            model=plan.model,
+            source=plan.source,
+            delegated=self.delegation.delegated,
+            open_npu=open_npu,
+            reopen=lambda: self.open(plan.model, plan.options),
+            open_cpu=self.open_cpu,
+            artifacts=self._artifacts(),
+            rows=plan.rows,
+            say=device.say,
+            converted_from=plan.given if plan.given is not plan.model else None,
+        )
+
+    def _artifacts(self) -> Path:
+        """A folder that no other test, and no other model of the same name, shares."""
+        test, plan = self.current_log().name, self.plan
+        label = f"{test.rpartition('::')[2]}-{Path(plan.given.name).stem}"
+        unique = f"{test} {self.device.profile.name} {plan.model.sha256}"
+        digest = hashlib.sha256(unique.encode(errors="replace")).hexdigest()[:8]
+        name = re.sub(r"[^A-Za-z0-9_.]+", "-", label).strip("-.")[:80]
+        return self.device.settings.artifacts / f"{name}-{digest}"
+
+
+class LiveObservation(Observation):
+    """One test's use of an ``NpuModel``, which can be run again to measure more."""
+
+    def __init__(self, model: NpuModel) -> None:
+        plan = model.plan
+        facts = {
+            "sha256": plan.given.sha256,
+            "ran": {"name": plan.model.name, "sha256": plan.model.sha256},
+            "source": plan.source.name if plan.source else None,
+            "num_threads": plan.options.num_threads,
+        }
+        super().__init__(plan.given.name, model.delegation, used=False, rows=plan.rows, facts=facts)
+        self.caveats += plan.caveats
+        self._model = model
+        #: The process whose inferences have been counted, and its count at the time.
+        self._counted = model.remote, model.remote.invocations
+        self._audit_options: Mapping[str, Any] | None = None
+        self._audit: InferenceAudit | None = None
+
+    def refresh(self) -> None:
+        model, (remote, before) = self._model, self._counted
+        if model.remote is not remote:
+            remote, before = model.remote, 0
+            self._listen()
+        self.inferences += remote.invocations - before
+        self._counted = remote, remote.invocations
+        self.delegation, self.findings = model.delegation, model.findings
+        self.partitions_lost = remote.partitions_lost
+
+    def keep_inferences(self, options: Mapping[str, Any]) -> None:
+        self._audit_options = options
+        self._listen()
+
+    def _listen(self) -> None:
+        def record(inference: Inference) -> None:
+            self._audited().record(inference)
+
+        self._model.remote.on_inference = None if self._audit_options is None else record
+
+    def _audited(self) -> InferenceAudit:
+        if self._audit is None:
+            options = self._located(**self._audit_options or {})
+            self._audit = InferenceAudit(self._model.subject, **options)
+        return self._audit
+
+    def _located(self, **arguments: Any) -> dict[str, Any]:
+        return located_parity(arguments, self._model.device.settings.root)
+
+    @contextlib.contextmanager
+    def _checking(self) -> Iterator[RemoteInterpreter]:
+        """A check's own inferences are not the test's, so they are not recorded."""
+        __tracebackhide__ = True
+        remote = self._model.live()
+        listener, remote.on_inference = remote.on_inference, None
+        try:
+            yield remote
+        finally:
+            remote.on_inference = listener
+            self.refresh()
+
+    def is_alive(self) -> bool:
+        try:
+            if not (self._model.released or self._model.stale):
+                self._model.remote.get_signature_list()
+        except BoardError:
+            return False
+        return True
+
+    def run_once(self) -> None:
+        __tracebackhide__ = True
+        self._model.allow_reload()
+        with self._checking() as remote:
+            measure_latency(remote, None, runs=1, warmup=0)
+
+    def compare(self, inputs: Any = None, /, **options: Any) -> Parity:
+        __tracebackhide__ = True
+        with self._checking():
+            arguments = self._located(inputs=inputs, **options)
+            return self.add_parity(compare(self._model.subject(), **arguments))
+
+    def measure_parity(self, inputs: Any, options: Mapping[str, Any]) -> Iterator[Parity]:
+        __tracebackhide__ = True
+        self._model.allow_reload()
+        # With no inference to judge, the audit would hold generated inputs to the limits.
+        if self._audit or inputs is None:
+            with self._checking():
+                parity = self._audited().finish()
+            yield self.add_parity(parity)
+        if inputs is not None:
+            yield self.compare(inputs, **options)
+
+    def require_parity(self, parity: Parity) -> Parity:
+        __tracebackhide__ = True
+        if parity.status != "failed" or not self._model.device.settings.blame:
+            return parity.require()
+        try:
+            self.blame = blame_for(parity)
+            verdict = self.blame.message
+        except NpuError as error:
+            verdict = f"The search for the operator failed: {error}"
+        raise CheckFailed(f"{parity.message}\n{verdict}", parity.findings)
+
+    def find_culprit(self, inputs: Any, /, **options: Any) -> Blame | None:
+        __tracebackhide__ = True
+        with self._checking():
+            arguments = self._located(inputs=inputs, **options)
+            parity, culprit = compare_and_blame(self._model.subject(), **arguments)
+        self.add_parity(parity)
+        self.blame = culprit or self.blame
+        return culprit
+
+    def measure_latency(self, *, cpu: bool) -> Latency:
+        __tracebackhide__ = True
+        self._model.allow_reload()
+        return self.benchmark(cpu=cpu)
+
+    def benchmark(self, *, cpu: bool, **options: Any) -> Latency:
+        __tracebackhide__ = True
+        model, source = self._model, self._model.plan.source
+        open_cpu = (lambda: model.open_cpu(source)) if source and cpu else None
+        with self._checking() as remote:
+            self.latency = measure_latency(remote, open_cpu, **options)
+        self.conditions = read_conditions(model.device.link)
+        return self.latency
