@@ -119,6 +119,9 @@ def adapt(array: Array, given: Tensor, wanted: Tensor, *, rounded: bool = True) 
         array = np.asarray(array.view(np.uint8) ^ np.uint8(0x80)).view(wanted.type_name.lower())
     elif len(types) > 1 or (given.scales, given.zero_points) != (wanted.scales, wanted.zero_points):
         array = (stored if rounded else unrounded)(real(array, given), wanted)
+    # Vela may feed a CPU operator a reshape of its input, which changes the rank of what follows.
+    if given.shape and array.ndim != len(given.shape) and array.size == given.size:
+        array = array.reshape(given.shape)
     # An empty shape in a file may be a scalar's, or one that only an inference settles.
     if array.shape != given.shape or given.shape == wanted.shape or not wanted.shape:
         return array
