@@ -67,7 +67,7 @@ def run(case, board):
     source = load(case.path)
     op = source.subgraphs[0].operators[case.number] if case.kind in ("bad-op", "damaged") else None
     faults = {"healthy": [], "damaged": [], "bad-op": op and [bad_op(source, op)]}
-    board.rig.set_faults(faults.get(case.kind, [case.kind]))
+    board.control.set_faults(faults.get(case.kind, [case.kind]))
     board.begin(case.key)
     model = damaged(source, op) if case.kind == "damaged" else source
     with board.interpreter(model, source=source, convert=_converts(board)) as npu:
@@ -105,7 +105,7 @@ def _converts(board):
 def _score(culprit, board, source, op):
     allowed = 2 * math.log2(len(source.subgraphs[0].operators)) + 4
     on_faulty = _reproduce(board, culprit)
-    board.rig.set_faults([])
+    board.control.set_faults([])
     return {
         "named": culprit.exact and culprit.index == op.index,
         "loads": culprit.loads,

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from pytest_npu.board.control import BoardControl, BoardProvider, Request
 from pytest_npu.board.link import Link
-from pytest_npu.board.rig import Request, Rig, Supply
 from pytest_npu.board.ssh import open_host
 from pytest_npu.errors import LabError
 
 
-class DeskRig(Rig):
+class DeskControl(BoardControl):
     """The board that ``--npu-host`` names."""
 
     def __init__(self, request: Request) -> None:
@@ -36,13 +36,13 @@ class DeskRig(Rig):
         self._link = None
 
 
-class DeskSupply(Supply):
+class DeskProvider(BoardProvider):
     """Offers that one board."""
 
     def count(self) -> int:
         return 1
 
-    def take(self, slot: int, wait: float, exclude: Collection[str] = ()) -> Rig:
+    def take(self, slot: int, wait: float, exclude: Collection[str] = ()) -> BoardControl:
         if self.request.host in exclude:
             raise LabError(f"{self.request.host} is set aside, and there is no other board")
-        return DeskRig(self.request)
+        return DeskControl(self.request)

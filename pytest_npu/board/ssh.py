@@ -20,9 +20,9 @@ from labgrid.driver import ExecutionError
 from labgrid.resource import NetworkService
 
 from pytest_npu.board.address import PASSWORD_VARIABLE, Address
+from pytest_npu.board.control import Request
 from pytest_npu.board.labgrid_compat import CustomLoginDriver, ssh_program
 from pytest_npu.board.link import Link
-from pytest_npu.board.rig import Request
 from pytest_npu.board.shell import LocalLink, ShellLink
 from pytest_npu.errors import LabError
 

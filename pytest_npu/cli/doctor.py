@@ -9,7 +9,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from pytest_npu.board.rig import Request
+from pytest_npu.board.control import Request
 from pytest_npu.checks.delegation import resolve_source
 from pytest_npu.doctor import Examination, Step, examine
 from pytest_npu.doctor.support import support_report

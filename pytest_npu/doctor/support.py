@@ -12,8 +12,8 @@ from importlib.metadata import version
 from pathlib import Path
 
 from pytest_npu.board.address import Address
+from pytest_npu.board.control import Request
 from pytest_npu.board.probe import read_files
-from pytest_npu.board.rig import Request
 from pytest_npu.doctor.result import Examination
 from pytest_npu.errors import BoardError
 from pytest_npu.session.board import Board
@@ -77,7 +77,7 @@ def _private(request: Request, board: Board | None) -> list[str]:
         words += [address.host, address.user or ""]
     words.append((request.coordinator or "").rsplit(":", 1)[0])
     if board:
-        words.append(board.rig.name)
+        words.append(board.control.name)
         registry, slash, _ = (board.info.container or "").partition("/")
         words += [registry] if slash and re.search("[.:]", registry) else []
         with contextlib.suppress(BoardError):

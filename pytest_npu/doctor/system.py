@@ -35,7 +35,7 @@ def _beside_the_runtime(board: Board, command: str) -> str:
 def _link(board: Board) -> Step:
     user = board.link.run("id -un").stdout.strip()
     label = " (SIMULATED)" if board.info.simulated else ""
-    return _ok(f"{board.rig.name}{label}" + (f", as {user}" if user else ""))
+    return _ok(f"{board.control.name}{label}" + (f", as {user}" if user else ""))
 
 
 def _soc(board: Board) -> Step:

@@ -15,12 +15,12 @@ import pytest
 from _pytest.skipping import evaluate_skip_marks
 
 from pytest_npu.board.catalog import known_profiles, load_profile
+from pytest_npu.board.control import Request
 from pytest_npu.board.profile import Profile
-from pytest_npu.board.rig import Request
 from pytest_npu.errors import LabError, UsageError
 from pytest_npu.plugin import markers, options
 from pytest_npu.plugin.fixtures import KIND
-from pytest_npu.session.connect import make_request, supply_for
+from pytest_npu.session.connect import make_request, provider_for
 from pytest_npu.session.settings import Settings
 from pytest_npu.stacks import get_stack
 from pytest_npu.text import printable, suggest
@@ -85,9 +85,9 @@ class Boards:
             say=self.say,
         )
         if request.faults or profile.simulated:
-            # Making the supply checks the faults and the simulator's options.
+            # Making the provider checks the faults and the simulator's options.
             with contextlib.suppress(LabError):
-                supply_for(request)
+                provider_for(request)
         image, bootloader = self._path_for("flash", name), self._path_for("bootloader", name)
         if bootloader and not image:
             raise UsageError("--npu-bootloader needs --npu-flash IMAGE")
@@ -146,7 +146,7 @@ class Boards:
         name2count: dict[str, int | None] = dict.fromkeys(self.name2kind, 1)
         for name, kind in self.name2kind.items():
             with contextlib.suppress(LabError):
-                count = supply_for(kind.request).count() if kind.located else 1
+                count = provider_for(kind.request).count() if kind.located else 1
                 name2count[name] = None if count is None else max(1, count)
         return name2count
 
@@ -156,7 +156,7 @@ class Boards:
             kind = self.name2kind.get(self.kind_of(item) or "")
             if kind and not kind.located and not _is_skipped(item):
                 try:
-                    supply_for(kind.request)
+                    provider_for(kind.request)
                 except UsageError as error:
                     return str(error)
         return ""
@@ -235,7 +235,7 @@ class Boards:
                 reason = reason or f"known to fail on {', '.join(mark.args)}"
                 item.add_marker(pytest.mark.xfail(reason=reason, strict=True))
             elif mark.name == "npu_fault" and request.profile.simulated:
-                supply_for(request).check_faults(mark.args)
+                provider_for(request).check_faults(mark.args)
             elif mark.name == "npu_fault":
                 item.add_marker(pytest.mark.skip("npu_fault needs a simulated board"))
 

@@ -95,7 +95,7 @@ class BoardHooks:
             board = keeper.begin(item.nodeid, cycle=cycle, patience=patience)
         self._kind2cycled[kind] = span
         if self._boards.on_ready:
-            self._boards.on_ready(board.rig.name, board.info.to_record())
+            self._boards.on_ready(board.control.name, board.info.to_record())
         return board
 
     def board(self) -> Board:
@@ -118,7 +118,7 @@ class BoardHooks:
             wanted, strict = markers.requirements(item), test.board.settings.strict
             test.requirements = Requirements(wanted, expects_faults=bool(faults), strict=strict)
             if faults:
-                test.board.rig.set_faults(faults)
+                test.board.control.set_faults(faults)
             test.board.log.prepare = test.requirements.prepare
         return test.board
 
@@ -218,7 +218,7 @@ class BoardHooks:
             return (yield)
         finally:
             if test.board and test.requirements and test.requirements.expects_faults:
-                test.board.rig.set_faults(())
+                test.board.control.set_faults(())
             self._test = None
 
     # The outermost wrapper has the last word, after xfail has had its say.

@@ -6,13 +6,13 @@ import time
 from collections.abc import MutableMapping
 from functools import cached_property
 
+from pytest_npu.board.control import BoardControl, BoardProvider, Request
 from pytest_npu.board.link import Link
-from pytest_npu.board.rig import Request, Rig, Supply
 from pytest_npu.doctor import examine
 from pytest_npu.errors import BoardError, LabError, UsageError
 from pytest_npu.findings import Finding, describe
 from pytest_npu.session.board import Board
-from pytest_npu.session.connect import supply_for
+from pytest_npu.session.connect import provider_for
 from pytest_npu.session.device import Trouble
 from pytest_npu.session.settings import Settings
 
@@ -34,14 +34,14 @@ class BoardKeeper:
         self.board = Board(request, settings)
         self._request, self._settings = request, settings
         self._slot, self._aside = slot, aside
-        self._rig: Rig | None = None
+        self._control: BoardControl | None = None
         self._waiting_since: float | None = None
         self._findings: list[Finding] = []
         self._failure: LabError | None = None
 
     @cached_property
-    def supply(self) -> Supply:
-        return supply_for(self._request)
+    def provider(self) -> BoardProvider:
+        return provider_for(self._request)
 
     def begin(self, test: str, *, cycle: bool = False, patience: float | None = None) -> Board:
         """A board that answers, watched for this test. ``cycle`` asks for one freshly booted.
@@ -50,9 +50,9 @@ class BoardKeeper:
         """
         __tracebackhide__ = True
         while not self._failure:
-            fresh = self._rig is None
+            fresh = self._control is None
             try:
-                self._rig = rig = self._rig or self._take(patience)
+                self._control = control = self._control or self._take(patience)
             except Busy:
                 raise
             except LabError as error:
@@ -64,56 +64,59 @@ class BoardKeeper:
                 )
                 break
             try:
-                self._make_ready(rig, test, fresh=fresh, cycle=cycle)
+                self._make_ready(control, test, fresh=fresh, cycle=cycle)
                 return self.board
             except (LabError, BoardError) as error:
-                self._aside[rig.name] = str(error)
+                self._aside[control.name] = str(error)
                 self._findings += error.findings
-                self._request.say(f"{rig.name} is set aside: {str(error).splitlines()[0]}")
+                self._request.say(f"{control.name} is set aside: {str(error).splitlines()[0]}")
                 self.release()
             except BaseException:
                 self.release()
                 raise
         raise LabError(str(self._failure), self._failure.findings)
 
-    def _take(self, patience: float | None) -> Rig:
+    def _take(self, patience: float | None) -> BoardControl:
         self._waiting_since = self._waiting_since or time.monotonic()
         left = max(0, self._settings.wait - (time.monotonic() - self._waiting_since))
         wait = left if patience is None else min(left, patience)
-        if rig := self.supply.take(self._slot, wait, list(self._aside)):
+        if control := self.provider.take(self._slot, wait, list(self._aside)):
             self._waiting_since = None
-            return rig
+            return control
         if wait < left:
             raise Busy("every board is busy")
         raise LabError(f"every board stayed busy for {self._settings.wait:g} s (--npu-wait)")
 
-    def _make_ready(self, rig: Rig, test: str, *, fresh: bool, cycle: bool) -> None:
+    def _make_ready(self, control: BoardControl, test: str, *, fresh: bool, cycle: bool) -> None:
         board, settings = self.board, self._settings
-        rig.confirm()
-        if cycle and not rig.can_power_cycle:
-            raise UsageError(f"--npu-power-cycle needs a power switch, and {rig.name} has none")
+        control.confirm()
+        if cycle and not control.can_power_cycle:
+            raise UsageError(f"--npu-power-cycle needs a power switch, and {control.name} has none")
         if fresh and settings.image:
             image = settings.image
-            board.attach(rig, lambda: rig.flash(image, settings.bootloader))
+            board.attach(control, lambda: control.flash(image, settings.bootloader))
         if not fresh and board.trouble:
-            self._revive(rig)
+            self._revive(control)
         elif cycle:
-            board.attach(rig, rig.power_cycle)
+            board.attach(control, control.power_cycle)
         elif fresh and not settings.image:
-            board.attach(rig, rig.bring_up)
+            board.attach(control, control.bring_up)
         try:
             board.begin(test)
         except BoardError:
             # It died between tests, which is no fault of this one.
             board.report(Trouble.LOST)
-            self._revive(rig)
+            self._revive(control)
             board.begin(test)
 
-    def _revive(self, rig: Rig) -> None:
+    def _revive(self, control: BoardControl) -> None:
         board, trouble = self.board, self.board.trouble
-        action = "power-cycling" if rig.can_power_cycle else "reconnecting to"
-        self._request.say(f"{action} {rig.name} ({trouble})")
-        board.attach(rig, rig.power_cycle if rig.can_power_cycle else lambda: self._reconnect(rig))
+        action = "power-cycling" if control.can_power_cycle else "reconnecting to"
+        self._request.say(f"{action} {control.name} ({trouble})")
+        board.attach(
+            control,
+            control.power_cycle if control.can_power_cycle else lambda: self._reconnect(control),
+        )
         board.begin()
         health = examine(board)
         if not health.healthy:
@@ -121,11 +124,11 @@ class BoardKeeper:
             headline = f"its NPU does not work after {trouble}"
             raise LabError(describe(headline, (), errors[:2]), errors[:2])
 
-    def _reconnect(self, rig: Rig) -> Link:
+    def _reconnect(self, control: BoardControl) -> Link:
         deadline = time.monotonic() + min(_REBOOT_SECONDS, self.board.profile.timeouts.boot)
         while True:
             try:
-                return rig.bring_up()
+                return control.bring_up()
             except LabError:
                 if time.monotonic() > deadline:
                     raise
@@ -133,9 +136,9 @@ class BoardKeeper:
 
     def release(self) -> None:
         """Give the board back. A later ``begin`` takes one again."""
-        rig, self._rig = self._rig, None
+        control, self._control = self._control, None
         try:
             self.board.detach()
         finally:
-            if rig:
-                rig.close()
+            if control:
+                control.close()

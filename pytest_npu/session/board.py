@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from pytest_npu.board.control import Request
 from pytest_npu.board.link import Link
-from pytest_npu.board.rig import Request
 from pytest_npu.errors import UsageError
 from pytest_npu.session.device import Device
 from pytest_npu.session.interpreter import BoardInterpreter, NpuInterpreter
@@ -41,10 +41,10 @@ class Board(Device):
         """Power-cycle or flash the unit in the middle of a test."""
         self.log.read_kernel()
         try:
-            self.attach(self.rig, bring_up)
+            self.attach(self.control, bring_up)
         except UsageError:
             # The request was refused before the board was touched.
-            self.attach(self.rig, self.rig.bring_up)
+            self.attach(self.control, self.control.bring_up)
             raise
         self.log.start_boot()
 

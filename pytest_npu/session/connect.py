@@ -1,4 +1,4 @@
-"""From the user's options to a supply of boards, and to one board for a command."""
+"""From the user's options to a provider of boards, and to one board for a command."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING
 
 from pytest_npu.board.address import PASSWORD_VARIABLE, Address
 from pytest_npu.board.catalog import load_profile
+from pytest_npu.board.control import BoardProvider, Request
 from pytest_npu.board.profile import Profile
-from pytest_npu.board.rig import Request, Supply
 from pytest_npu.errors import LabError, UsageError
 from pytest_npu.session.settings import Settings
 
@@ -55,26 +55,26 @@ def make_request(
     )
 
 
-def supply_for(request: Request) -> Supply:
+def provider_for(request: Request) -> BoardProvider:
     """The profile alone decides on a simulator, so one never stands in for a real board."""
-    supply: Supply
+    provider: BoardProvider
     if name := request.profile.simulator:
         try:
             maker = pkgutil.resolve_name(name)
         except (ImportError, AttributeError, ValueError) as error:
             raise UsageError(f"profile {request.profile.name}: simulator: {error}") from None
-        supply = maker(request)
+        provider = maker(request)
     elif request.host or request.faults:
         # This one needs no lab, so faults are refused even where none can be had.
-        from pytest_npu.board.desk import DeskSupply
+        from pytest_npu.board.desk import DeskProvider
 
-        supply = DeskSupply(request)
+        provider = DeskProvider(request)
     else:
-        from pytest_npu.board.lab.supply import LabSupply
+        from pytest_npu.board.lab.provider import LabProvider
 
-        supply = LabSupply(request)
-    supply.check_faults(request.faults)
-    return supply
+        provider = LabProvider(request)
+    provider.check_faults(request.faults)
+    return provider
 
 
 @contextlib.contextmanager
@@ -85,12 +85,12 @@ def open_board(
     from pytest_npu.session.board import Board
 
     board = Board(request, Settings(container=container))
-    rig = supply_for(request).take(0, wait)
-    if rig is None:
+    control = provider_for(request).take(0, wait)
+    if control is None:
         raise LabError(f"every {request.profile.name} board stayed busy for {wait:g} s")
-    with contextlib.closing(rig):
+    with contextlib.closing(control):
         try:
-            board.attach(rig, rig.bring_up, check=check)
+            board.attach(control, control.bring_up, check=check)
             board.begin()
             yield board
         finally:

@@ -8,11 +8,11 @@ from dataclasses import replace
 from enum import StrEnum
 
 from pytest_npu.board.container import ContainerLink
+from pytest_npu.board.control import BoardControl, Request
 from pytest_npu.board.info import BoardInfo
 from pytest_npu.board.kernel_log import KernelLog
 from pytest_npu.board.link import Link
 from pytest_npu.board.probe import read_info
-from pytest_npu.board.rig import Request, Rig
 from pytest_npu.errors import BoardError, LabError, LinkLost
 from pytest_npu.runtime import Agent
 from pytest_npu.session.settings import Settings
@@ -31,7 +31,7 @@ class Trouble(StrEnum):
 class Device:
     """It outlives power cycles, and even a change of unit, so that fixtures can hold on to it."""
 
-    rig: Rig
+    control: BoardControl
     info: BoardInfo
     kernel_log: KernelLog
 
@@ -54,16 +54,19 @@ class Device:
         if self._trouble is None or trouble is Trouble.LOST:
             self._trouble = trouble
 
-    def attach(self, rig: Rig, bring_up: Callable[[], Link], *, check: bool = True) -> None:
+    def attach(
+        self, control: BoardControl, bring_up: Callable[[], Link], *, check: bool = True
+    ) -> None:
         """Start using a unit, which ``bring_up`` boots or flashes. Raises ``LabError``."""
         self.detach()
-        self.rig, self._trouble = rig, Trouble.NOT_UP
+        self.control, self._trouble = control, Trouble.NOT_UP
+        self.stack = control.stack or self.stack
         self._link = link = bring_up()
         self.kernel_log = KernelLog(link)
         try:
             info = read_info(link, self.profile)
         except BoardError as error:
-            raise LabError(f"{rig.name} does not answer: {error}") from None
+            raise LabError(f"{control.name} does not answer: {error}") from None
         self.info = replace(info, container=self.settings.container or self.profile.container)
         if check:
             self._refuse_another_soc()
@@ -81,12 +84,12 @@ class Device:
         if wanted and not set(wanted) & set(found):
             has = f"its device tree lists {', '.join(found)}" if found else "it has no device tree"
             raise LabError(
-                f"{self.rig.name} is not the SoC of profile {self.profile.name}: {has}, and the "
-                f"profile needs {' or '.join(wanted)}. Check the host's address and --board."
+                f"{self.control.name} is not the SoC of profile {self.profile.name}: {has}, and "
+                f"the profile needs {' or '.join(wanted)}. Check the address and --board."
             )
 
     def detach(self) -> None:
-        """End all that runs on the unit. The link stays open, since the rig owns it."""
+        """End all that runs on the unit. The link stays open, since the control owns it."""
         if self._agent:
             self._agent.close()
         if self._container:

@@ -25,7 +25,7 @@ def entry_of(board: Board, evidence: Evidence, error: BaseException | None) -> d
     confirmation = log.kernel_evidence(evidence.logs) if models else []
     return {
         "board": board.info.to_record(),
-        "unit": board.rig.name,
+        "unit": board.control.name,
         "findings": [f.to_record() for f in (*raised, *(f for f in others if f.id not in known))],
         # Cut now, since pytest holds every entry until the run ends.
         "logs": {name: shortened(text) for name, text in vars(evidence.logs).items()},

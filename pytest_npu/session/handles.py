@@ -92,12 +92,12 @@ class NpuBoard:
     @property
     def name(self) -> str:
         """Which board of its kind this is: a place, a host or a simulated unit."""
-        return self._board.rig.name
+        return self._board.control.name
 
     @property
     def target(self) -> Any:
         """The labgrid target."""
-        return self._board.rig.target
+        return self._board.control.target
 
     @property
     def needs_conversion(self) -> bool | None:
@@ -157,15 +157,15 @@ class NpuBoard:
     def power_cycle(self) -> None:
         """Switch the board off and on. Open models are loaded again when next used."""
         __tracebackhide__ = True
-        self._board.restart(self._board.rig.power_cycle)
+        self._board.restart(self._board.control.power_cycle)
 
     def flash(
         self, image: str | os.PathLike[str], bootloader: str | os.PathLike[str] | None = None
     ) -> None:
         """Make the board run ``image``, and prove that it does."""
         __tracebackhide__ = True
-        rig, loader = self._board.rig, Path(bootloader) if bootloader else None
-        self._board.restart(lambda: rig.flash(Path(image), loader))
+        control, loader = self._board.control, Path(bootloader) if bootloader else None
+        self._board.restart(lambda: control.flash(Path(image), loader))
 
     def forgive(self) -> None:
         """Let this test pass though it catches a failure of the board. Its markers still hold."""

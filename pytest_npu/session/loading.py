@@ -84,7 +84,7 @@ def plan_for_npu(
         ran, log = conversion.model, conversion.log
         rows.append(("ran", f"{ran.name}, from {conversion.tool} {conversion.version or ''}"))
     elif original and compiler_of(given):
-        device.rig.note_source(given.data, original.data)
+        stack.install(device.link, given, original)
     rows.append(("board", device.info.label))
     layered = {
         **stack.delegate_options(profile),
@@ -104,11 +104,9 @@ def plan_for_npu(
 
 def convert_for(device: Device, model: Model) -> Conversion:
     __tracebackhide__ = True
-    spec = device.profile.converter
-    spec = spec.model_copy(update={"args": (*spec.args, *device.rig.converter_args())})
-    profile = device.profile.model_copy(update={"converter": spec})
-    conversion = convert(model, device.stack, profile, device.info, device.settings.converter)
-    device.rig.note_source(conversion.model.data, model.data)
+    stack, program = device.stack, device.settings.converter
+    conversion = convert(model, stack, device.profile, device.info, program)
+    stack.install(device.link, conversion.model, model)
     return conversion
 
 

@@ -75,7 +75,7 @@ class TestLog:
         self._npu_output = self._cpu_output = ""
         self._kernel: list[str] = []
         self._kernel_whole = True
-        self._console_mark = device.rig.console_mark()
+        self._console_mark = device.control.console_mark()
         self.start_boot()
 
     def start_boot(self) -> None:
@@ -134,7 +134,7 @@ class TestLog:
         return Logs(
             self._npu_output + self._cpu_output,
             "".join(f"{line}\n" for line in self._kernel),
-            self._device.rig.console(self._console_mark) or "",
+            self._device.control.console(self._console_mark) or "",
         )
 
     def _read_events(self) -> tuple[str, bool]:
@@ -145,7 +145,7 @@ class TestLog:
     @property
     def saw_everything(self) -> bool:
         """Whether all that the kernel logged was seen, in its log or on the console."""
-        return self._kernel_whole or self._device.rig.console(self._console_mark) is not None
+        return self._kernel_whole or self._device.control.console(self._console_mark) is not None
 
     def _diagnose(self, logs: Logs, more: str = "") -> list[Finding]:
         # What a model on the CPU prints is left out, since it would read like a fallback.

@@ -135,6 +135,9 @@ class Stack:
         """What to add to ``BoardInfo.versions``."""
         return {}
 
+    def install(self, link: Link, model: Model, source: Model) -> None:
+        """Put on the board whatever the delegate needs beside a converted model."""
+
     def check_silicon(self, info: BoardInfo) -> list[Finding]:
         """What is known against this revision of the SoC."""
         return []

@@ -11,9 +11,9 @@ from fixtures.processes import eventually, holding
 from fixtures.sshd import ALIAS, free_port, running_sshd
 from pytest_npu.board import shell_framing
 from pytest_npu.board.catalog import load_profile
+from pytest_npu.board.control import Request
 from pytest_npu.board.kernel_log import Snapshot
 from pytest_npu.board.link import CommandResult
-from pytest_npu.board.rig import Request
 from pytest_npu.board.shell import LocalLink
 from pytest_npu.board.ssh import open_host
 from pytest_npu.errors import BoardError, BoardTimeout, LabError, LinkLost, UsageError

@@ -9,8 +9,8 @@ NPU = "neutron-rproc"
 
 
 def test_taking_or_changing_a_processor_uses_it_and_looking_does_not():
-    with simulated("sim-imx95") as rig:
-        link = rig.bring_up()
+    with simulated("sim-imx95") as control:
+        link = control.bring_up()
         scope = Scope(lambda: link, lambda: ("", True))
         npu = Remoteproc(scope, NPU)
         (other,) = npu.others

@@ -20,10 +20,10 @@ LOG = "INFO: NeutronDelegate delegate: {} nodes delegated out of {} nodes with {
 
 
 def on_board(board, model, *faults, stack="neutron"):
-    with simulated(board, *faults) as rig:
+    with simulated(board, *faults) as control:
 
         def nodes(loaded):
-            return local_interpreter(rig, loaded.data)._get_ops_details()
+            return local_interpreter(control, loaded.data)._get_ops_details()
 
         return measured(model, stack=stack, nodes=nodes(model), probe=nodes)
 

@@ -119,8 +119,8 @@ def test_real_vela_output_is_counted_and_runs(request, name, core):
     off_board = measured(model, source, "ethos-u", loaded=False)
     assert sorted(op.name for op in off_board.cpu_ops) == left
     assert off_board.npu_ops == len(source.subgraphs[0].operators) - len(left)
-    with simulated("sim-imx93") as rig, on_npu(rig) as load:
-        rig.note_source(model.data, source.data)
+    with simulated("sim-imx93") as control, on_npu(control) as load:
+        control.stack.install(None, model, source)
         plain, converted = load(source), load(model)
         on_board = measured(model, source, "ethos-u", nodes=converted.nodes)
         assert off_board.delegated <= on_board.delegated

@@ -6,7 +6,7 @@ import pytest
 
 # pytester unloads whatever a test imports first, and neither numpy nor labgrid loads twice.
 import fixtures.project  # noqa: F401
-import pytest_npu.board.lab.supply  # noqa: F401
+import pytest_npu.board.lab.provider  # noqa: F401
 from fixtures.lab import host
 from fixtures.lab.desk import supply_of
 from fixtures.lab.disks import small_image
@@ -75,9 +75,9 @@ def take(said):
     with contextlib.ExitStack() as stack:
 
         def take(profile=None, wait=30, exclude=(), **request):
-            rig = supply_of(said, profile, **request).take(0, wait, exclude)
-            if rig:
-                stack.callback(rig.close)
-            return rig
+            control = supply_of(said, profile, **request).take(0, wait, exclude)
+            if control:
+                stack.callback(control.close)
+            return control
 
         yield take

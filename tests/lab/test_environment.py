@@ -30,9 +30,9 @@ def targets(tmp_path, **role2board):
     return tmp_path / "env.yaml"
 
 
-def assert_complete(rig, family, image):
-    strategy = rig.target.get_strategy()
-    assert rig.can_power_cycle
+def assert_complete(control, family, image):
+    strategy = control.target.get_strategy()
+    assert control.can_power_cycle
     assert strategy.wiring.console
     assert strategy.wiring.has_pins == (family == "imx95")
     assert type(flashers.choose(strategy, Image.open(image, None, print))) is FAMILIES[family]
@@ -60,8 +60,8 @@ def exported(tmp_path_factory, programs):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_exporter_templates_give_a_complete_rig(exported, take, family, image):
-    rig = take(load_profile(f"{family}-evk").model_dump(), coordinator=exported.address)
-    assert_complete(rig, family, image)
+    control = take(load_profile(f"{family}-evk").model_dump(), coordinator=exported.address)
+    assert_complete(control, family, image)
 
 
 def test_boards_lists_profiles_and_places(exported, take, capsys):
@@ -120,14 +120,14 @@ def test_an_environment_with_imports_can_be_read_after_labgrid_has(tmp_path, tak
 
 
 def test_the_power_switch_is_never_guessed(tmp_path, take):
-    def rig(*names):
+    def control(*names):
         port = {"model": "rest", "host": "http://127.0.0.1", "index": 0}
         ports = [{"NetworkPowerPort": {"name": name, **port}} for name in names]
         return take(lg_env=write_environment(tmp_path / "env.yaml", [SERVICE, *ports]))
 
     with pytest.raises(UsageError, match=r"several of one kind \(fan, dut\); name one 'power'"):
-        rig("fan", "dut")
-    assert rig("fan", "power").target.get_strategy().wiring.power.port.name == "power"
+        control("fan", "dut")
+    assert control("fan", "power").target.get_strategy().wiring.power.port.name == "power"
 
 
 def test_a_board_with_no_way_in_is_refused(tmp_path, take):

@@ -63,13 +63,13 @@ class Bench:
         }
         found = {"uuu": str(self.folder / "uuu")}
         env = write_environment(self.folder / "env.yaml", resources, drivers, tools=found)
-        rig = self._take(profile, lg_env=env, **request)
+        control = self._take(profile, lg_env=env, **request)
         try:
-            strategy = rig.target.get_strategy()
+            strategy = control.target.get_strategy()
             strategy.image = Image.open(image, bootloader, print)
             strategy.transition("flashed")
         finally:
-            rig.close()
+            control.close()
 
     @property
     def log(self):
@@ -265,8 +265,8 @@ def test_the_users_own_strategy_can_flash(take, image, tmp_path):
     def flash(state):
         profile = {"timeouts": {"connect": 0.1, "boot": 0.1}, "lab": {"boot_attempts": 1}}
         profile["lab"]["strategy_states"] = {"flashed": state, "linux": "off"}
-        with contextlib.closing(take(profile, lg_env=env)) as rig:
-            rig.flash(image)
+        with contextlib.closing(take(profile, lg_env=env)) as control:
+            control.flash(image)
 
     with pytest.raises(UsageError, match="FlashingStrategy has no state 'burnt'"):
         flash("burnt")

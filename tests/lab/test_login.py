@@ -86,9 +86,9 @@ def test_the_record_is_bounded(serial, monkeypatch):
 
 def test_a_console_that_cannot_be_read_is_no_evidence(board, sshd):
     port = {"host": "127.0.0.1", "port": free_port(), "protocol": "raw"}
-    rig = board({**service(sshd.port), "NetworkSerialPort": port})
-    assert rig.bring_up().run("true").ok
-    assert rig.console(rig.console_mark()) is None
+    control = board({**service(sshd.port), "NetworkSerialPort": port})
+    assert control.bring_up().run("true").ok
+    assert control.console(control.console_mark()) is None
 
 
 def test_the_address_is_asked_for_on_the_console(board, sshd, tmp_path):
@@ -96,31 +96,31 @@ def test_the_address_is_asked_for_on_the_console(board, sshd, tmp_path):
         (tmp_path / name).write_text(text)
         (tmp_path / name).chmod(0o755)
     getty = console_running(tmp_path, GETTY.format(folder=tmp_path))
-    rig = board(service(sshd.port, "dhcp"), getty, {"timeouts": {"connect": 60}})
-    assert rig.bring_up().run("echo $SSH_CONNECTION").stdout.split()[-1] == str(sshd.port)
-    assert rig.target.get_strategy().login.addresses() == ["127.0.0.1", "127.0.0.3"]
+    control = board(service(sshd.port, "dhcp"), getty, {"timeouts": {"connect": 60}})
+    assert control.bring_up().run("echo $SSH_CONNECTION").stdout.split()[-1] == str(sshd.port)
+    assert control.target.get_strategy().login.addresses() == ["127.0.0.1", "127.0.0.3"]
     assert (tmp_path / "level").read_text() == "7\n"
 
 
 def test_without_a_switch_a_board_is_used_as_it_is(board, sshd):
-    rig = board(service(sshd.port))
-    assert rig.bring_up().run("true").ok
+    control = board(service(sshd.port))
+    assert control.bring_up().run("true").ok
     with pytest.raises(UsageError, match="has no power switch"):
-        rig.power_cycle()
+        control.power_cycle()
 
 
 def test_a_refused_login_does_not_cost_the_board_its_power(board, sshd, said):
-    rig = board(service(sshd.port, user="nobody-here"), IDLE_SWITCH)
+    control = board(service(sshd.port, user="nobody-here"), IDLE_SWITCH)
     with pytest.raises(LabError, match="Permission denied"):
-        rig.bring_up()
+        control.bring_up()
     assert said == []
 
 
 def test_a_switch_that_does_not_cut_this_board_is_found_out(board, sshd):
-    rig = board(service(sshd.port), IDLE_SWITCH, {"lab": {"boot_attempts": 1}})
-    rig.bring_up()
+    control = board(service(sshd.port), IDLE_SWITCH, {"lab": {"boot_attempts": 1}})
+    control.bring_up()
     with pytest.raises(LabError, match="ran on through the power cut"):
-        rig.power_cycle()
+        control.power_cycle()
 
 
 def test_a_switch_that_fails_is_named(board):

@@ -21,8 +21,8 @@ TAGS = {"a": "evk", "b": "evk", "unplugged": "evk", "other": "frdm", "attic": "o
 HOLDER = """
 import sys, time
 from fixtures.lab.desk import supply_of
-rig = supply_of([], coordinator=sys.argv[1]).take(0, 60)
-print(rig.name, flush=True)
+control = supply_of([], coordinator=sys.argv[1]).take(0, 60)
+print(control.name, flush=True)
 time.sleep(600)
 """
 
@@ -123,14 +123,14 @@ def test_the_users_own_place_is_used_by_one_at_a_time_and_kept(places, lease):
 
 def test_a_colleagues_place_is_left_alone(places, lease):
     places.client("a", "acquire", user="colleague")
-    rig = lease()
-    assert (rig.name, lease(wait=0)) == ("b", None)
+    control = lease()
+    assert (control.name, lease(wait=0)) == ("b", None)
     # The colleague takes this one as well, by force.
     places.client("b", "release", "--kick", user="colleague")
     places.client("b", "acquire", user="colleague")
     with pytest.raises(LabError, match=r"lease-lost: it is acquired by \S+/colleague"):
-        rig.bring_up()
-    rig.close()
+        control.bring_up()
+    control.close()
     assert set(places.holders()) == {"a", "b"}
     for name in "ab":
         places.client(name, "release", user="colleague")
@@ -146,14 +146,14 @@ def test_an_environment_names_a_place_or_leaves_it_to_the_pool(places, tmp_path,
     options = {"coordinator_address": places.address}
     drivers = {"ExternalPowerDriver": {"cmd_on": "true", "cmd_off": "true"}}
     env = write_environment(tmp_path / "env.yaml", {"RemotePlace": place}, drivers, options=options)
-    supply = supply_of([], lg_env=env)
-    rig = supply.take(0, 30)
-    assert (supply.count(), list(places.holders()), rig.can_power_cycle) == (
+    provider = supply_of([], lg_env=env)
+    control = provider.take(0, 30)
+    assert (provider.count(), list(places.holders()), control.can_power_cycle) == (
         boards,
-        [place.get("name", rig.name)],
+        [place.get("name", control.name)],
         True,
     )
-    rig.close()
+    control.close()
 
 
 def test_a_bad_environment_does_not_keep_the_place(places, lease, tmp_path):
@@ -185,24 +185,24 @@ def test_a_place_whose_watchdog_was_killed_too_is_freed_by_the_next_run(places, 
 
 
 def test_a_lease_outlasts_a_broken_connection(places, lease):
-    rig = lease()
+    control = lease()
     coordinator_at(places.address)._close()
-    rig.confirm()
-    assert {rig.name, lease().name} == {"a", "b"} == set(places.holders())
+    control.confirm()
+    assert {control.name, lease().name} == {"a", "b"} == set(places.holders())
 
 
 def test_a_restarted_coordinator_has_forgotten_the_lease(places, lease):
-    rig = lease()
+    control = lease()
     places.stop()
     try:
         with pytest.raises(LabError, match=r"was lost\.\n.*coordinator-lost"):
             lease(wait=3600)
         with pytest.raises(LabError, match="coordinator-lost"):
-            rig.confirm()
+            control.confirm()
     finally:
         places.start()
     with pytest.raises(LabError, match="lease-lost: it is free"):
-        rig.confirm()
+        control.confirm()
     assert lease().name in ("a", "b")
 
 

@@ -187,12 +187,12 @@ def test_forgiving_waives_no_requirement(project):
             def crash(then):
                 npu_board.forgive()
                 npu = npu_interpreter(MODEL)
-                _npu_kind.rig.set_faults(["segfault"])
+                _npu_kind.control.set_faults(["segfault"])
                 with pytest.raises(NpuError):
                     npu.run(*zeros(npu))
-                _npu_kind.rig.set_faults(then)
+                _npu_kind.control.set_faults(then)
             yield crash
-            _npu_kind.rig.set_faults([])
+            _npu_kind.control.set_faults([])
 
         @requires_delegation(min_ratio=0.9)
         @requires_parity

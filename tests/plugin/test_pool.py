@@ -125,11 +125,11 @@ def test_killing_a_board_is_never_retried_into_a_pass(project):
         def first_time(name): return not Path(name).exists() and not Path(name).touch()
         def test_killer(npu_interpreter, npu_board):
             if first_time("a"):
-                npu_board._board.rig.set_faults(["kernel-panic"])
+                npu_board._board.control.set_faults(["kernel-panic"])
             try:
                 npu_interpreter(MODEL).assert_parity()
             finally:
-                npu_board._board.rig.set_faults([])
+                npu_board._board.control.set_faults([])
         @requires_delegation
         def test_flaky(npu_interpreter):
             npu_interpreter(MODEL)

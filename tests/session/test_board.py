@@ -10,9 +10,9 @@ from ai_edge_litert.interpreter import Interpreter
 from fixtures.sim import DIGITS, sample
 from pytest_npu import CheckFailed, LabError, NpuBoard, NpuInterpreter, NpuSession, UsageError
 from pytest_npu.board.catalog import load_profile
+from pytest_npu.board.control import Request
 from pytest_npu.board.kernel_log import Snapshot
 from pytest_npu.board.remoteproc import RemoteprocError
-from pytest_npu.board.rig import Request
 from pytest_npu.checks.gates.delegation import DelegationOptions
 from pytest_npu.errors import BoardError
 from pytest_npu.findings import Finding
@@ -78,9 +78,9 @@ def test_the_kernels_evidence_is_recorded_only_for_a_model_that_ran(board):
     npu.run(*sample(npu))
     assert "neutron-rproc" in " ".join(evidence())
     npu.close()
-    board.restart(board.rig.power_cycle)
+    board.restart(board.control.power_cycle)
     board.begin()
-    board.rig.set_faults(["needs-conversion"])
+    board.control.set_faults(["needs-conversion"])
     on_cpu = board.interpreter(DIGITS)
     on_cpu.run(*sample(on_cpu))
     assert "is now up" in board.log.logs().kernel
@@ -89,9 +89,9 @@ def test_the_kernels_evidence_is_recorded_only_for_a_model_that_ran(board):
 
 def test_a_failed_comparison_is_not_hidden_by_a_later_pass(board):
     npu = board.interpreter(DIGITS)
-    board.rig.set_faults(["zero-output"])
+    board.control.set_faults(["zero-output"])
     assert not npu.compare().passed
-    board.rig.set_faults([])
+    board.control.set_faults([])
     assert npu.compare().passed
     assert entry_of(board, board.log.evidence(), None)["models"][0]["parity"]["status"] == "failed"
 
@@ -114,7 +114,7 @@ def test_work_that_left_the_npu_after_loading_fails_unless_that_is_allowed(board
 def test_an_error_that_only_the_kernel_logged_fails(board):
     board.interpreter(DIGITS)
     Requirements().judge(board.log)
-    board.rig.machine.kernel.log(
+    board.control.machine.kernel.log(
         "remoteproc remoteproc0: crash detected in neutron-rproc: type watchdog"
     )
     with pytest.raises(CheckFailed, match="remoteproc-crash"):
@@ -152,7 +152,7 @@ def test_health_needs_the_kernel_log_or_a_console(board, monkeypatch):
     monkeypatch.setattr(board.kernel_log, "snapshot", lambda timeout=0: Snapshot("", None))
     board.begin()
     board.log.remoteproc().assert_healthy()
-    monkeypatch.setattr(board.rig, "console", lambda since: None)
+    monkeypatch.setattr(board.control, "console", lambda since: None)
     with pytest.raises(CheckFailed, match="evidence-unavailable"):
         board.log.remoteproc().assert_healthy()
 
@@ -212,7 +212,7 @@ def test_a_board_that_died_between_tests_is_revived_and_costs_no_test():
 
 def test_the_wait_for_a_busy_board_has_an_end(monkeypatch):
     with leased("sim-imx95", wait=60) as keeper:
-        monkeypatch.setattr(keeper.supply, "take", lambda *_: None)
+        monkeypatch.setattr(keeper.provider, "take", lambda *_: None)
         with pytest.raises(Busy):
             keeper.begin("test", patience=1)
         with pytest.raises(LabError, match=r"stayed busy for 60 s \(--npu-wait\)"):

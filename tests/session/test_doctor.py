@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from pytest_npu.board.catalog import load_profile
-from pytest_npu.board.rig import Request
+from pytest_npu.board.control import Request
 from pytest_npu.doctor import Examination, Step, examine
 from pytest_npu.doctor.support import redact
 from pytest_npu.model.probe import probe_model

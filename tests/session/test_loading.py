@@ -108,7 +108,7 @@ def test_no_copy_from_another_converter_is_loaded(board, loads, tmp_path):
 
 
 def test_a_model_that_did_not_load_is_in_the_record(board):
-    board.rig.set_faults(["delegate-missing"])
+    board.control.set_faults(["delegate-missing"])
     with pytest.raises(BoardError) as caught:
         board.interpreter(DIGITS, name="digits")
     (model,) = entry_of(board, board.log.evidence(), caught.value)["models"]

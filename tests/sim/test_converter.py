@@ -22,8 +22,8 @@ TO_INT8 = ("--convert-inputs-uint8-to-int8", "--convert-outputs-uint8-to-int8")
 @pytest.fixture(scope="module")
 def board():
     """BSP 6.6 takes plain and converted models alike, so one is the other's reference."""
-    with simulated("sim-imx95") as rig, on_npu(rig) as load:
-        yield rig, load
+    with simulated("sim-imx95") as control, on_npu(control) as load:
+        yield control, load
 
 
 @pytest.fixture
@@ -72,15 +72,15 @@ def test_mobilenet_gets_the_real_layout_and_statistics(convert, public_model, ca
 @pytest.mark.parametrize("faults", [[], ["bad-op:CONV_2D"]], ids=["healthy", "bad-op"])
 @pytest.mark.parametrize("source", [DIGITS, YOLO], ids=["digits", "yolo"])
 def test_converting_changes_no_result(board, convert, source, faults):
-    rig, load = board
+    control, load = board
     plain, converted = load(source), load(convert(source))
     inputs = sample(plain)
     healthy = plain.run(*inputs)[0]
-    rig.set_faults(faults)
+    control.set_faults(faults)
     try:
         expected, got = plain.run(*inputs)[0], converted.run(*inputs)[0]
     finally:
-        rig.set_faults([])
+        control.set_faults([])
     assert np.array_equal(got, expected)
     assert np.array_equal(got, healthy) == (not faults)
 
@@ -112,8 +112,10 @@ def test_a_stateful_model_keeps_its_order(board, convert, public_model):
 
 
 def test_the_boards_rejects_reach_the_converter(convert):
-    with simulated("sim-imx95-bsp6.12", "rejects:FULLY_CONNECTED") as rig:
-        assert "FULLY_CONNECTED" in names(convert(DIGITS, *rig.converter_args()))
+    with simulated("sim-imx95-bsp6.12", "rejects:FULLY_CONNECTED") as control:
+        profile = load_profile("sim-imx95-bsp6.12")
+        converted = convert_for(Model.load(DIGITS), control.stack, profile, None).model
+        assert "FULLY_CONNECTED" in names(converted)
     assert "FULLY_CONNECTED" not in names(convert(DIGITS))
 
 
@@ -144,12 +146,12 @@ def test_real_vela_output_runs_once_its_source_is_known():
     source = Model.load(DIGITS)
     model = convert_for(source, EthosU(), load_profile("sim-imx93"), None).model
     assert names(model) == ["ethos-u"]
-    with simulated("sim-imx93") as rig, on_npu(rig) as load:
+    with simulated("sim-imx93") as control, on_npu(control) as load:
         plain = load(source)
         inputs = sample(plain)
         with pytest.raises(RuntimeError, match="pass that as source="):
             load(model).run(*inputs)
-        rig.note_source(model.data, source.data)
+        control.stack.install(None, model, source)
         assert np.array_equal(load(model).run(*inputs)[0], plain.run(*inputs)[0])
 
 
@@ -157,8 +159,8 @@ def test_vela_output_carries_and_resets_its_state(public_model):
     pytest.importorskip("ethosu.vela")
     source = Model.load(public_model("mnist_lstm_int8"))
     model = convert_for(source, EthosU(), load_profile("sim-imx93"), None).model
-    with simulated("sim-imx93") as rig, on_npu(rig) as load:
-        rig.note_source(model.data, source.data)
+    with simulated("sim-imx93") as control, on_npu(control) as load:
+        control.stack.install(None, model, source)
         plain, converted = load(source), load(model)
         samples = [sample(plain, seed) for seed in range(4)]
         expected = [plain.run(*inputs)[0].tolist() for inputs in samples]
@@ -168,8 +170,8 @@ def test_vela_output_carries_and_resets_its_state(public_model):
 
 
 def test_vela_output_for_another_npu_fails_as_the_firmware_does(public_model):
-    with simulated("sim-imx93") as rig, on_npu(rig) as load:
+    with simulated("sim-imx93") as control, on_npu(control) as load:
         npu = load(repair(Model.load(public_model("person_detect_vela"))))
         with pytest.raises(RuntimeError, match="Failed to invoke ethos_u op"):
             npu.run(*sample(npu))
-        assert "E: NPU config mismatch" in rig.console()
+        assert "E: NPU config mismatch" in control.console()

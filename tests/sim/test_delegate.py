@@ -12,14 +12,14 @@ CPU = {"delegate": None, "kernels": "builtin"}
 
 
 @pytest.fixture(scope="module")
-def rig():
-    with simulated("sim-imx93") as rig:
-        yield rig
+def control():
+    with simulated("sim-imx93") as control:
+        yield control
 
 
 @pytest.fixture(scope="module")
-def load(rig):
-    with on_npu(rig) as load:
+def load(control):
+    with on_npu(control) as load:
         yield load
 
 
@@ -123,7 +123,7 @@ def test_each_board_divides_mobilenet_and_still_sees_a_parrot(
     from PIL import Image
 
     image = Image.open(shared("models/inputs/parrot.jpg")).resize((128, 128))
-    with simulated(board) as rig, on_npu(rig) as load:
+    with simulated(board) as control, on_npu(control) as load:
         npu = load(public_model("mobilenet_v1_0.25_128_quant"))
         assert npu.run(np.asarray(image)[None])[0].argmax() == 89
         assert said in npu.output
@@ -132,12 +132,12 @@ def test_each_board_divides_mobilenet_and_still_sees_a_parrot(
 
 
 def test_vx_compiles_in_the_first_inference_and_counts_interrupts():
-    with simulated("sim-imx8mp") as rig, on_npu(rig) as load:
+    with simulated("sim-imx8mp") as control, on_npu(control) as load:
         npu = load(DIGITS)
         for _ in range(3):
             npu.run(*sample(npu))
         assert npu.first_ms >= 60
         load(DIGITS, env={"USE_GPU_INFERENCE": "1"}).run(*sample(npu))
-        rows = rig.bring_up().run("cat /proc/interrupts").stdout.splitlines()[1:]
+        rows = control.bring_up().run("cat /proc/interrupts").stdout.splitlines()[1:]
     label2count = {row.split()[-1]: int(row.split()[1]) for row in rows}
     assert (label2count["galcore:3d-1"], label2count["galcore:0"]) == (3, 1)

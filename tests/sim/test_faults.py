@@ -20,12 +20,12 @@ RESULT = GRAPH.tensors[CONV.outputs[0]]
 
 @pytest.fixture(scope="module", params=["sim-imx95", "sim-imx93", "sim-imx8mp"])
 def board(request):
-    with simulated(request.param) as rig, on_npu(rig) as load:
-        yield rig, load
+    with simulated(request.param) as control, on_npu(control) as load:
+        yield control, load
 
 
 @pytest.fixture
-def rig(board):
+def control(board):
     yield board[0]
     board[0].set_faults([])
 
@@ -72,54 +72,54 @@ def test_any_tensor_name_is_taken_whole():
         ("device-permission", "device-unavailable"),
     ],
 )
-def test_a_failure_is_told_in_the_vendors_words_and_then_goes_away(rig, load, fault, finding):
-    mark = rig.console_mark()
-    rig.set_faults([fault])
+def test_a_failure_is_told_in_the_vendors_words_and_then_goes_away(control, load, fault, finding):
+    mark = control.console_mark()
+    control.set_faults([fault])
     npu = None
     with pytest.raises((NpuError, RuntimeError)) as error:
         npu = load(MODEL)
         npu.run(*sample(npu))
     output = npu.output if npu else error.value.output
-    assert diagnose(f"{output}\n{error.value}\n{rig.console(mark)}").findings[0].id == finding
-    rig.set_faults([])
+    assert diagnose(f"{output}\n{error.value}\n{control.console(mark)}").findings[0].id == finding
+    control.set_faults([])
     npu = npu or load(MODEL)
     assert npu.run(*sample(npu))[0].shape == (1, 10)
 
 
 @pytest.mark.parametrize("name", ["CONV_2D", RESULT.name])
-def test_bad_op_zeroes_the_first_quarter_of_the_channels(rig, load, name):
+def test_bad_op_zeroes_the_first_quarter_of_the_channels(control, load, name):
     npu = load(ONE_CONV)
     inputs = sample(npu)
     (healthy,) = npu.run(*inputs)
     expected = healthy.copy()
     expected[..., : RESULT.shape[-1] // 4] = RESULT.zero_points[0]
     assert not np.array_equal(expected, healthy)
-    rig.set_faults([f"bad-op:{name}"])
+    control.set_faults([f"bad-op:{name}"])
     assert np.array_equal(npu.run(*inputs)[0], expected)
-    rig.set_faults(["bad-op:ADD"])
+    control.set_faults(["bad-op:ADD"])
     assert np.array_equal(npu.run(*inputs)[0], healthy)
 
 
 @pytest.mark.parametrize(
     ("name", "meant"), [("conv_2d", "CONV_2D"), (RESULT.name[1:], RESULT.name)]
 )
-def test_bad_op_with_a_name_that_nothing_has_is_an_error(rig, load, name, meant):
+def test_bad_op_with_a_name_that_nothing_has_is_an_error(control, load, name, meant):
     npu = load(ONE_CONV)
-    rig.set_faults([f"bad-op:{name}"])
+    control.set_faults([f"bad-op:{name}"])
     with pytest.raises(RuntimeError, match="names no operator type") as error:
         npu.run(*sample(npu))
     assert f"Did you mean {meant!r}?" in str(error.value)
 
 
-def test_a_model_may_lack_a_tensor_that_another_under_the_same_fault_has(rig, load):
+def test_a_model_may_lack_a_tensor_that_another_under_the_same_fault_has(control, load):
     fault = f"bad-op:{GRAPH.tensors[GRAPH.outputs[0]].name}"
     part = load(ONE_CONV)
     inputs = sample(part)
     (healthy,) = part.run(*inputs)
-    rig.set_faults([fault])
+    control.set_faults([fault])
     load(MODEL)
     assert np.array_equal(part.run(*inputs)[0], healthy)
-    rig.set_faults([fault])
+    control.set_faults([fault])
     with pytest.raises(RuntimeError, match="names no operator type"):
         part.run(*inputs)
 
@@ -128,44 +128,44 @@ def test_a_fault_that_had_nothing_to_act_on_is_named_when_it_ends():
     said = []
     on_cpu = f"bad-op:{GRAPH.tensors[GRAPH.outputs[0]].name}"
     passing = ["bad-op:SOFTMAX", on_cpu, "rejects:SOFTMAX", "rejects:TANH", "no-boot"]
-    with simulated("sim-imx95", "bad-op:CONV_2D", "bad-op:PAD", say=said.append) as rig:
-        with on_npu(rig) as load:
-            rig.set_faults([*passing, "rejects:ADD", f"bad-op:{RESULT.name}"])
+    with simulated("sim-imx95", "bad-op:CONV_2D", "bad-op:PAD", say=said.append) as control:
+        with on_npu(control) as load:
+            control.set_faults([*passing, "rejects:ADD", f"bad-op:{RESULT.name}"])
             npu = load(MODEL)
             npu.run(*sample(npu))
-        rig.set_faults([])
+        control.set_faults([])
         assert [line.split()[3] for line in said] == passing
     assert said[len(passing) :] == [
         "sim-imx95-0: the fault bad-op:PAD did nothing, since the NPU had no such operator to run"
     ]
 
 
-def test_frozen_and_zero_outputs_come_and_go_on_an_open_interpreter(rig, load):
+def test_frozen_and_zero_outputs_come_and_go_on_an_open_interpreter(control, load):
     npu = load(ONE_CONV)
     a, b = sample(npu, 1), sample(npu, 2)
     of_a, of_b = npu.run(*a)[0], npu.run(*b)[0]
     assert not np.array_equal(of_a, of_b)
     for first, then, expected in ((a, b, of_a), (b, a, of_b)):
-        rig.set_faults(["frozen-output"])
+        control.set_faults(["frozen-output"])
         npu.run(*first)
         assert np.array_equal(npu.run(*then)[0], expected)
-    rig.set_faults(["zero-output"])
+    control.set_faults(["zero-output"])
     assert set(npu.run(*a)[0].flat) == set(RESULT.zero_points)
-    rig.set_faults([])
+    control.set_faults([])
     assert np.array_equal(npu.run(*a)[0], of_a)
 
 
 @pytest.mark.parametrize("fault", ["rejects:CONV_2D", "needs-conversion"])
-def test_an_operator_that_is_not_taken_runs_on_the_cpu(rig, load, fault):
+def test_an_operator_that_is_not_taken_runs_on_the_cpu(control, load, fault):
     assert len(load(ONE_CONV).nodes) == 2
-    rig.set_faults([fault])
+    control.set_faults([fault])
     assert len(load(ONE_CONV).nodes) == 1
 
 
 def test_latency_is_added_once_to_an_inference_of_many_partitions(monkeypatch):
     naps = []
-    with simulated("sim-imx95", "latency:250") as rig:
-        npu = local_interpreter(rig, YOLO.read_bytes())
+    with simulated("sim-imx95", "latency:250") as control:
+        npu = local_interpreter(control, YOLO.read_bytes())
         assert sum(op["op_name"] == "DELEGATE" for op in npu._get_ops_details()) > 2
         npu.allocate_tensors()
         with monkeypatch.context() as patch:
@@ -175,51 +175,51 @@ def test_latency_is_added_once_to_an_inference_of_many_partitions(monkeypatch):
     assert naps == [0.25, 0.25]
 
 
-def test_slow_multiplies_the_time(rig, load):
+def test_slow_multiplies_the_time(control, load):
     npu = load(ONE_CONV)
     inputs = sample(npu)
     npu.run(*inputs)
-    rig.set_faults(["slow:2000"])
+    control.set_faults(["slow:2000"])
     started = time.monotonic()
     npu.run(*inputs)
     assert time.monotonic() - started > 2000 * 5e-6
 
 
-def test_a_segfault_ends_the_models_process_alone(rig, load):
+def test_a_segfault_ends_the_models_process_alone(control, load):
     npu = load(MODEL)
-    rig.set_faults(["segfault"])
+    control.set_faults(["segfault"])
     with pytest.raises(RuntimeCrash, match="SIGSEGV"):
         npu.run(*sample(npu))
-    assert rig.bring_up().run("true").ok
+    assert control.bring_up().run("true").ok
 
 
 def test_a_hang_lasts_until_the_deadline():
-    with simulated("sim-imx95") as rig:
-        agent = Agent.start(rig.bring_up().spawn, python="python3", call_timeout=2)
+    with simulated("sim-imx95") as control:
+        agent = Agent.start(control.bring_up().spawn, python="python3", call_timeout=2)
         npu = agent.open(MODEL, LoadOptions(delegate="libneutron_delegate.so"))
         npu.allocate_tensors()
         npu.run(*sample(npu))
-        rig.set_faults(["hang"])
+        control.set_faults(["hang"])
         with pytest.raises(BoardTimeout):
             npu.run(*sample(npu))
         agent.close()
 
 
 def test_a_panic_shows_on_the_console_alone_and_a_power_cycle_mends_it():
-    with simulated("sim-imx95") as rig, on_npu(rig) as load:
-        link, npu = rig.bring_up(), load(MODEL)
-        rig.set_faults(["kernel-panic"])
+    with simulated("sim-imx95") as control, on_npu(control) as load:
+        link, npu = control.bring_up(), load(MODEL)
+        control.set_faults(["kernel-panic"])
         with pytest.raises(LinkLost):
             npu.run(*sample(npu))
         with pytest.raises(LinkLost):
             link.run("true")
-        assert diagnose(rig.console()).findings[0].id == "kernel-panic"
-        assert "panic" not in rig.power_cycle().run("dmesg").stdout
+        assert diagnose(control.console()).findings[0].id == "kernel-panic"
+        assert "panic" not in control.power_cycle().run("dmesg").stdout
 
 
-def test_gpu_is_a_board_whose_device_tree_disables_the_npu(rig):
-    status = f"cat /proc/device-tree/{rig.machine.hardware.node[0]}/status"
-    rig.set_faults(["gpu"])
-    assert rig.bring_up().run(status).stdout == "disabled\0"
-    rig.set_faults([])
-    assert rig.bring_up().run(status).stdout == "okay\0"
+def test_gpu_is_a_board_whose_device_tree_disables_the_npu(control):
+    status = f"cat /proc/device-tree/{control.machine.hardware.node[0]}/status"
+    control.set_faults(["gpu"])
+    assert control.bring_up().run(status).stdout == "disabled\0"
+    control.set_faults([])
+    assert control.bring_up().run(status).stdout == "okay\0"

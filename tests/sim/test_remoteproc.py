@@ -33,8 +33,8 @@ class Processor:
 
 @pytest.fixture
 def cortex_m():
-    with simulated("sim-imx95") as rig:
-        yield Processor(rig.bring_up(), 1)
+    with simulated("sim-imx95") as control:
+        yield Processor(control.bring_up(), 1)
 
 
 def test_starts_are_counted(cortex_m):
@@ -95,26 +95,26 @@ def test_the_npus_own_is_read_only_even_for_a_redirection(cortex_m):
 
 
 def test_neutron_is_up_only_while_in_use_and_recovers_from_its_fault():
-    with simulated("sim-imx95", "remoteproc-crash") as rig, on_npu(rig) as load:
-        processor = Processor(rig.bring_up(), 0)
+    with simulated("sim-imx95", "remoteproc-crash") as control, on_npu(control) as load:
+        processor = Processor(control.bring_up(), 0)
         assert processor.read("state") == "offline"
         npu = load(DIGITS)
         npu.run(*sample(npu))
         time.sleep(1.3)
         assert processor.read("state") == "running"
-        assert rig.console().count("crash detected in neutron-rproc") == 1
+        assert control.console().count("crash detected in neutron-rproc") == 1
         npu.close()
         assert eventually(lambda: processor.read("state") == "offline")
 
 
 def test_ethos_u_stays_up_and_times_out_once_its_processor_is_stopped():
-    with simulated("sim-imx93") as rig, on_npu(rig) as load:
-        processor = Processor(rig.bring_up(), 0)
+    with simulated("sim-imx93") as control, on_npu(control) as load:
+        processor = Processor(control.bring_up(), 0)
         load(DIGITS).close()
         assert processor.read("state") == "running"
         assert processor.read("firmware") == "ethosu_firmware"
         npu = load(DIGITS)
-        assert "can't change firmware or remote processor is running" in rig.console()
+        assert "can't change firmware or remote processor is running" in control.console()
         processor.write("state", "stop")
         with pytest.raises(RuntimeError, match="Ethos_u inference failed"):
             npu.run(*sample(npu))

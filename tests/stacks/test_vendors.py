@@ -112,10 +112,10 @@ def test_early_silicon_is_noted_only_with_a_late_bsp():
 
 
 def test_the_drivers_version_is_read_from_its_library():
-    with simulated("sim-imx95-bsp6.12") as rig:
-        assert "+0X" in NEUTRON.versions(rig.bring_up(), IMX95)["neutron-driver"]
-        rig.bring_up().run("rm /usr/lib/libNeutronDriver.so")
-        assert NEUTRON.versions(rig.bring_up(), IMX95) == {}
+    with simulated("sim-imx95-bsp6.12") as control:
+        assert "+0X" in NEUTRON.versions(control.bring_up(), IMX95)["neutron-driver"]
+        control.bring_up().run("rm /usr/lib/libNeutronDriver.so")
+        assert NEUTRON.versions(control.bring_up(), IMX95) == {}
 
 
 @pytest.mark.parametrize(
@@ -124,16 +124,16 @@ def test_the_drivers_version_is_read_from_its_library():
 )
 def test_the_vx_delegate_on_the_gpu(faults, env, seen):
     stack, profile = get_stack("vx"), load_profile("imx8mp-evk")
-    with simulated("sim-imx8mp", *faults) as rig:
-        found = stack.check_board(rig.bring_up(), profile, stack.environment(profile) | env)
+    with simulated("sim-imx8mp", *faults) as control:
+        found = stack.check_board(control.bring_up(), profile, stack.environment(profile) | env)
     assert [(f.id, f.severity) for f in found] == [("gpu-not-npu", "error")] * bool(seen)
     assert all(seen in finding.evidence for finding in found)
 
 
 def test_a_hidden_device_tree_is_not_called_a_missing_npu():
     stack, profile = get_stack("vx"), load_profile("imx8mp-evk")
-    with simulated("sim-imx8mp") as rig:
-        link = rig.bring_up()
+    with simulated("sim-imx8mp") as control:
+        link = control.bring_up()
         assert link.run("rm -r /proc/device-tree/").returncode == 0
         (found,) = stack.check_board(link, profile, {})
     assert (found.id, found.severity) == ("evidence-unavailable", "error")
@@ -160,11 +160,11 @@ IPI0:         3          3       Rescheduling interrupts
 def test_kernel_evidence(board, shown, work):
     profile = load_profile(board)
     stack = get_stack(profile.stack)
-    with simulated(board) as rig:
-        link = rig.bring_up()
+    with simulated(board) as control:
+        link = control.bring_up()
         before = stack.counters(link, profile)
         assert stack.kernel_evidence(before, stack.counters(link, profile), "", "") == []
-        interpreter = local_interpreter(rig, probe_model().data)
+        interpreter = local_interpreter(control, probe_model().data)
         interpreter.allocate_tensors()
         interpreter.invoke()
         after, log = stack.counters(link, profile), link.run("dmesg").stdout

@@ -13,10 +13,10 @@ from labgrid.binding import BindingState
 from labgrid.driver import ShellDriver, SSHDriver
 from labgrid.util.proxy import proxymanager
 
+from pytest_npu.board.control import Request
 from pytest_npu.board.lab.failure import reason
 from pytest_npu.board.lab.wiring import Wiring
 from pytest_npu.board.link import Link
-from pytest_npu.board.rig import Request
 from pytest_npu.board.ssh import LoginRefused, SshLink, connect
 from pytest_npu.errors import LabError, UsageError
 

@@ -13,6 +13,7 @@ from typing import Any
 from labgrid.driver import UBootDriver
 from labgrid.strategy import Strategy
 
+from pytest_npu.board.control import Request
 from pytest_npu.board.lab import flashers
 from pytest_npu.board.lab.boot import Boot
 from pytest_npu.board.lab.failure import equipment, failure, reason
@@ -21,7 +22,6 @@ from pytest_npu.board.lab.login import LOGIN_PROMPT, Login
 from pytest_npu.board.lab.proof import RunningSystem
 from pytest_npu.board.lab.wiring import Wiring
 from pytest_npu.board.link import Link
-from pytest_npu.board.rig import Request
 from pytest_npu.board.ssh import LoginRefused
 from pytest_npu.errors import BoardError, LabError, UsageError
 

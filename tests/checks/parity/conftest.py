@@ -29,7 +29,7 @@ def load(boards, tmp_path):
     def load(model=DIGITS, *faults, board="sim-imx95", **options):
         held = boards(board)
         held.settings = replace(held.settings, artifacts=tmp_path / "artifacts")
-        held.rig.set_faults(faults)
+        held.control.set_faults(faults)
         held.begin()
         loaded.append(held.interpreter(model, **options))
         return loaded[-1]

@@ -54,7 +54,7 @@ def test_the_operator_is_named_and_its_reproducer_tells_the_boards_apart(load, b
     assert (faulty.returncode, "WRONG" in faulty.stdout) == (1, True)
     alone = load(culprit.reproducer, bad_op(MODEL, op), board=board, convert="bsp" in board)
     assert alone.compare().status == "failed"
-    npu._model.device.rig.set_faults([])
+    npu._model.device.control.set_faults([])
     assert reproduce(npu, culprit).returncode == 0
     assert alone.compare().passed
 

@@ -1,4 +1,4 @@
-"""Simulated boards as the rest of the package meets them: a supply of rigs."""
+"""Simulated boards as the rest of the package meets them: a provider, and a control for each."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from typing import Any
 
 from pydantic import field_validator
 
+from pytest_npu.board.control import BoardControl, BoardProvider, Request
 from pytest_npu.board.link import Link
-from pytest_npu.board.rig import Request, Rig, Supply
 from pytest_npu.board.shell import LocalLink
 from pytest_npu.errors import LabError, UsageError
 from pytest_npu.findings import describe
@@ -21,6 +21,7 @@ from pytest_npu.sim.faults import parse_faults
 from pytest_npu.sim.hardware import HARDWARE
 from pytest_npu.sim.link import SimLink
 from pytest_npu.sim.machine import Machine
+from pytest_npu.sim.stack import simulated_stack
 from pytest_npu.text import count, suggest
 
 
@@ -38,12 +39,15 @@ class _Options(Strict):
         return name
 
 
-class SimRig(Rig):
+class SimControl(BoardControl):
+    """One simulated unit."""
+
     can_power_cycle = True
 
     def __init__(self, name: str, machine: Machine, request: Request) -> None:
         self.name, self.machine = name, machine
         self._request = request
+        self.stack = simulated_stack(request.profile, machine)
         self._link: SimLink | None = None
         self._target: Any = None
         self._image: bytes | None = None
@@ -128,18 +132,6 @@ class SimRig(Rig):
             why = "the board was not booted" if booting else "the NPU had no such operator to run"
             self._request.say(f"{self.name}: the fault {fault} did nothing, since {why}")
 
-    def converter_args(self) -> tuple[str, ...]:
-        """The stand-in converter decides what this NPU takes, so it must hear of ``rejects``."""
-        rejected = self.machine.faults.get("rejects", ())
-        stand_in = self._request.profile.converter.path == "python:pytest_npu.sim.converter"
-        return tuple(f"--rejects={name}" for name in rejected if stand_in)
-
-    def note_source(self, converted: bytes, source: bytes) -> None:
-        if self.machine.hardware.stack == "ethos-u":
-            from pytest_npu.sim.vela import store_programs
-
-            store_programs(self.machine.kernel, converted, source)
-
     def close(self) -> None:
         with contextlib.suppress(Exception):
             self._drop_link()
@@ -155,7 +147,7 @@ def _digest(path: Path) -> bytes:
         raise UsageError(f"cannot read image {path}: {error.strerror}") from None
 
 
-class SimSupply(Supply):
+class SimSupply(BoardProvider):
     """Each process of a run gets a board of its own, numbered as its slot."""
 
     def __init__(self, request: Request) -> None:
@@ -168,7 +160,7 @@ class SimSupply(Supply):
     def count(self) -> None:
         return None
 
-    def take(self, slot: int, wait: float, exclude: Collection[str] = ()) -> SimRig:
+    def take(self, slot: int, wait: float, exclude: Collection[str] = ()) -> SimControl:
         name = f"{self.request.profile.name}-{slot}"
         if name in exclude:
             raise LabError(f"{name} was set aside, and this process has no other simulated board")
@@ -180,7 +172,7 @@ class SimSupply(Supply):
                     f"0. Pass -n {int(unit) + 1}, or write no-boot for every unit."
                 )
         machine = Machine(HARDWARE[self._options.hardware], slot, self._faults)
-        return SimRig(name, machine, self.request)
+        return SimControl(name, machine, self.request)
 
     def check_faults(self, faults: Sequence[str]) -> None:
         parse_faults(faults)

@@ -8,16 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from pytest_npu.board.control import BoardControl, Request
 from pytest_npu.board.lab.claims import Claim
 from pytest_npu.board.lab.failure import equipment
 from pytest_npu.board.lab.image import Image
 from pytest_npu.board.lab.strategy import NpuStrategy, Status
 from pytest_npu.board.link import Link
-from pytest_npu.board.rig import Request, Rig
 from pytest_npu.errors import BoardError
 
 
-class LabRig(Rig):
+class LabControl(BoardControl):
     """A lab board, which ``NpuStrategy`` switches, boots and flashes while ``claim`` holds."""
 
     def __init__(self, request: Request, name: str, target: Any, claim: Claim) -> None:

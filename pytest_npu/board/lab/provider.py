@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from labgrid.binding import BindingError
 from labgrid.exceptions import InvalidConfigError, NoSupplierFoundError
 
+from pytest_npu.board.control import BoardControl, BoardProvider, Request
 from pytest_npu.board.lab.claims import Claim, HostLock, PlaceLease, Reservations
+from pytest_npu.board.lab.control import LabControl
 from pytest_npu.board.lab.coordinator import Coordinator, Place, coordinator_at
 from pytest_npu.board.lab.environment import TargetSpec, read_environment
 from pytest_npu.board.lab.failure import equipment, failure, reason
-from pytest_npu.board.lab.rig import LabRig
 from pytest_npu.board.lab.watchdog import DEFAULT_PORT
-from pytest_npu.board.rig import Request, Rig, Supply
 from pytest_npu.errors import LabError, UsageError
 from pytest_npu.findings import describe
 from pytest_npu.text import suggest
@@ -45,7 +45,7 @@ class _Offer:
         return self.place is not None and not self.place.users_own
 
 
-class LabSupply(Supply):
+class LabProvider(BoardProvider):
     """Offers a lab's boards, and waits in the coordinator's queue for a busy one."""
 
     def __init__(self, request: Request) -> None:
@@ -70,7 +70,7 @@ class LabSupply(Supply):
     def count(self) -> int:
         return len(self._offers(())[0])
 
-    def take(self, slot: int, wait: float, exclude: Collection[str] = ()) -> Rig | None:
+    def take(self, slot: int, wait: float, exclude: Collection[str] = ()) -> BoardControl | None:
         deadline = time.monotonic() + wait
         with Reservations(self._coordinator) as queue:
             while True:
@@ -78,10 +78,10 @@ class LabSupply(Supply):
                 first = slot % len(offers)
                 for offer in offers[first:] + offers[:first]:
                     if not offer.needs_lease and (claim := self._lock(offer)):
-                        return self._rig(offer, claim)
+                        return self._control(offer, claim)
                 places = {offer.name: offer for offer in offers if offer.needs_lease}
                 if lease := queue.poll(places, self._tags if by_tag else None):
-                    return self._rig(places[lease.place], lease)
+                    return self._control(places[lease.place], lease)
                 if (left := deadline - time.monotonic()) <= 0:
                     return None
                 self._show_wait(offers, queue.refusal)
@@ -146,13 +146,13 @@ class LabSupply(Supply):
         lock = HostLock.take(f"place {offer.name}")
         return lock and PlaceLease(self._coordinator, offer.name, offer.place.holder, lock)
 
-    def _rig(self, offer: _Offer, claim: Claim) -> Rig:
+    def _control(self, offer: _Offer, claim: Claim) -> BoardControl:
         serving = self._coordinator.serving_places() if offer.place else contextlib.nullcontext()
         try:
             with equipment(f"Setting up {offer.name}"), serving:
                 try:
                     target = offer.spec.make(offer.name)
-                    return LabRig(self.request, offer.name, target, claim)
+                    return LabControl(self.request, offer.name, target, claim)
                 except (InvalidConfigError, BindingError, NoSupplierFoundError) as error:
                     detail = f": {reason(error.__cause__)}" if error.__cause__ else ""
                     raise UsageError(f"target {offer.name}: {reason(error)}{detail}") from None

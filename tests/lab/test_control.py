@@ -54,12 +54,12 @@ def test_a_command_that_overruns_does_not_take_dropbears_connection_with_it(lab,
 
 def test_a_console_that_the_kernel_does_not_write_to_is_no_evidence(lab, desk):
     lab.ready("qemu-a")
-    rig = desk()
-    link = rig.bring_up()
+    control = desk()
+    link = control.bring_up()
     for level, silence in ((1, None), (7, "")):
         assert link.run(f"dmesg -n {level}").ok
-        link = rig.bring_up()
-        assert rig.console(rig.console_mark()) == silence
+        link = control.bring_up()
+        assert control.console(control.console_mark()) == silence
 
 
 def test_a_chatty_login_does_not_spoil_the_proof(lab, desk, monkeypatch):
@@ -72,10 +72,10 @@ def test_a_chatty_login_does_not_spoil_the_proof(lab, desk, monkeypatch):
 
 def test_a_card_is_flashed_and_then_known_until_its_software_changes(lab, desk, said):
     lab.ready("qemu-a")
-    rig, image = desk(), Image.open(lab.image, None, print)
+    control, image = desk(), Image.open(lab.image, None, print)
     host_key = "sha256sum /etc/dropbear/host_key"
-    old_key = rig.bring_up().run(f"touch /usr/lib/left-over; {host_key}").stdout
-    link = rig.flash(lab.image)
+    old_key = control.bring_up().run(f"touch /usr/lib/left-over; {host_key}").stdout
+    link = control.flash(lab.image)
     assert "main: flashing emulated.wic.zst" in said
     assert link.run(host_key).stdout != old_key
     assert not link.run("ls /usr/lib/left-over").ok
@@ -130,12 +130,12 @@ def test_a_user_who_cannot_read_the_disk_gets_no_proof(lab, desk):
 
 def test_the_boot_goes_on_from_the_bootloader(lab, desk):
     lab.ready("qemu-a")
-    rig = desk()
-    strategy = rig.target.get_strategy()
+    control = desk()
+    strategy = control.target.get_strategy()
     strategy.transition("bootloader")
-    assert rig.target.get_driver("UBootDriver").run_check("version")[0].startswith("U-Boot 20")
+    assert control.target.get_driver("UBootDriver").run_check("version")[0].startswith("U-Boot 20")
     strategy.transition("npu")
-    assert rig.console().count("Hit any key") == 1
+    assert control.console().count("Hit any key") == 1
     assert strategy.login.addresses() == ["10.0.2.15"]
     with pytest.raises(UsageError, match="no state 'shell'; the states are off, "):
         strategy.transition("shell")
@@ -143,13 +143,13 @@ def test_the_boot_goes_on_from_the_bootloader(lab, desk):
 
 def test_the_users_own_strategy_boots_again_after_it_has_failed(lab, desk):
     lab.ready("qemu-a")
-    rig = desk(OWN_STRATEGY, boot_attempts=2)
-    own = rig.target.get_strategy()
+    control = desk(OWN_STRATEGY, boot_attempts=2)
+    own = control.target.get_strategy()
     own.uboot.boot_command, own.uboot.boot_timeout = "echo nothing to boot", 0
     with pytest.raises(LabError, match="strategy-failed: UBootStrategy: "):
-        rig.power_cycle()
+        control.power_cycle()
     own.uboot.boot_command, own.uboot.boot_timeout = "run bootcmd", 120
-    mark = rig.console_mark()
-    assert rig.power_cycle().run("cut -f1 /proc/sys/kernel/printk").stdout == "7\n"
+    mark = control.console_mark()
+    assert control.power_cycle().run("cut -f1 /proc/sys/kernel/printk").stdout == "7\n"
     assert own.status.name == "shell"
-    assert "Starting kernel" in rig.console(mark)
+    assert "Starting kernel" in control.console(mark)

@@ -10,8 +10,8 @@ import pytest
 from fixtures.processes import eventually
 from fixtures.sim import DIGITS, on_npu, sample, simulated
 from pytest_npu.board.catalog import load_profile
+from pytest_npu.board.control import Request
 from pytest_npu.board.probe import read_conditions, read_info
-from pytest_npu.board.rig import Request
 from pytest_npu.errors import BoardTimeout, LabError, LinkLost, UsageError
 from pytest_npu.sim import SimSupply
 
@@ -41,8 +41,8 @@ def start_daemon(link):
 )
 def test_a_board_is_what_its_profile_describes(board, soc, bsp):
     profile = load_profile(board)
-    with simulated(board) as rig:
-        link = rig.bring_up()
+    with simulated(board) as control:
+        link = control.bring_up()
         info = read_info(link, profile)
         assert (info.soc, info.bsp, info.simulated) == (soc, bsp, True)
         assert set(profile.compatible) <= set(info.compatible)
@@ -67,40 +67,40 @@ def test_boards_keep_their_own_files_and_reach_the_hosts(tmp_path):
 
 
 def test_a_timeout_quotes_the_users_command():
-    with simulated("sim-imx95") as rig, pytest.raises(BoardTimeout, match="`sleep 30`"):
-        rig.bring_up().run("sleep 30", timeout=0.2)
+    with simulated("sim-imx95") as control, pytest.raises(BoardTimeout, match="`sleep 30`"):
+        control.bring_up().run("sleep 30", timeout=0.2)
 
 
 def test_a_power_cycle_ends_processes_and_keeps_only_the_disk():
-    with simulated("sim-imx93") as rig:
-        old = rig.bring_up()
-        assert rig.bring_up() is old
+    with simulated("sim-imx93") as control:
+        old = control.bring_up()
+        assert control.bring_up() is old
         daemon, boot_id = start_daemon(old), old.run(BOOT_ID).stdout
         old.run('touch "$TMPDIR/a" /lib/firmware/b')
-        mark = rig.console_mark()
-        new = rig.power_cycle()
+        mark = control.console_mark()
+        new = control.power_cycle()
         assert not running(daemon)
         assert new.run(BOOT_ID).stdout != boot_id
         assert new.run('ls "$TMPDIR/a" /lib/firmware/b').stdout == "/lib/firmware/b\n"
-        assert "U-Boot" in rig.console(mark)
+        assert "U-Boot" in control.console(mark)
         with pytest.raises(LinkLost):
             old.run("true")
 
 
 def test_flashing_gives_a_fresh_disk_unless_the_image_is_there_already(tmp_path):
     image, said = tmp_path / "image.wic", []
-    with simulated("sim-imx95", say=said.append) as rig:
+    with simulated("sim-imx95", say=said.append) as control:
         for content, kept in ((b"one", False), (b"one", True), (b"two", False)):
             image.write_bytes(content)
-            rig.bring_up().run("touch /lib/firmware/mine")
-            assert rig.flash(image).run("test -e /lib/firmware/mine").ok == kept
+            control.bring_up().run("touch /lib/firmware/mine")
+            assert control.flash(image).run("test -e /lib/firmware/mine").ok == kept
     assert ["already" in line for line in said] == [False, True, False]
 
 
 def test_labgrid_drives_the_power_and_reads_the_console():
-    with simulated("sim-imx95") as rig:
-        link = rig.bring_up()
-        power, console = map(rig.target.get_driver, ("PowerProtocol", "ConsoleProtocol"))
+    with simulated("sim-imx95") as control:
+        link = control.bring_up()
+        power, console = map(control.target.get_driver, ("PowerProtocol", "ConsoleProtocol"))
         console.expect("imx95evk login:", timeout=5)
         power.off()
         assert not power.get()
@@ -108,7 +108,7 @@ def test_labgrid_drives_the_power_and_reads_the_console():
             link.run("true")
         power.on()
         console.expect("Starting kernel", timeout=5)
-        assert rig.bring_up().run("true").ok
+        assert control.bring_up().run("true").ok
 
 
 def test_no_boot_stops_one_unit_or_all(monkeypatch):
@@ -117,8 +117,8 @@ def test_no_boot_stops_one_unit_or_all(monkeypatch):
         refusal = pytest.raises(LabError, match=rf"(?s)sim-imx95-{slot} did not boot.*u-boot=>")
         with refusal, simulated("sim-imx95", fault, slot=slot):
             pass
-    with simulated("sim-imx95", "no-boot:1", slot=0) as rig:
-        assert rig.name == "sim-imx95-0"
+    with simulated("sim-imx95", "no-boot:1", slot=0) as control:
+        assert control.name == "sim-imx95-0"
     with pytest.raises(UsageError, match="this run has 2 units"):
         SimSupply(Request(load_profile("sim-imx95"), faults=("no-boot:2",))).take(0, 0)
 
@@ -141,32 +141,32 @@ def test_wrong_settings_are_named(tmp_path, monkeypatch):
 def test_a_board_runs_models_and_dies_through_a_real_ssh_server(sshd, monkeypatch):
     for name, value in sshd.env.items():
         monkeypatch.setenv(name, value)
-    with simulated("sim-imx95", host=sshd.host) as rig, on_npu(rig) as load:
-        assert rig.bring_up().run("echo $SSH_CONNECTION").stdout.split()[-1] == str(sshd.port)
+    with simulated("sim-imx95", host=sshd.host) as control, on_npu(control) as load:
+        assert control.bring_up().run("echo $SSH_CONNECTION").stdout.split()[-1] == str(sshd.port)
         npu = load(DIGITS)
         npu.run(*sample(npu))
         assert "11 nodes delegated out of 12" in npu.output
-        rig.set_faults(["kernel-panic"])
+        control.set_faults(["kernel-panic"])
         with pytest.raises(LinkLost):
             npu.run(*sample(npu))
-        assert rig.power_cycle().run("true").ok
+        assert control.power_cycle().run("true").ok
 
 
 def test_closing_leaves_no_file_process_or_descriptor():
     before = set(os.listdir("/proc/self/fd"))
-    with simulated("sim-imx95") as rig:
-        daemon, keeper = start_daemon(rig.bring_up()), rig.machine._keeper.pid
-    rig.close()
-    assert not (os.path.exists(rig.machine.root) or running(daemon) or running(keeper))
+    with simulated("sim-imx95") as control:
+        daemon, keeper = start_daemon(control.bring_up()), control.machine._keeper.pid
+    control.close()
+    assert not (os.path.exists(control.machine.root) or running(daemon) or running(keeper))
     assert eventually(lambda: set(os.listdir("/proc/self/fd")) <= before)
 
 
 HOLDER = """
 import time
 from fixtures.sim import simulated
-with simulated("sim-imx95") as rig:
-    daemon = rig.bring_up().run("setsid sh -c 'echo $$; exec sleep 600 >&- 2>&-' & sleep 0.2")
-    print(rig.machine.root, rig.machine._keeper.pid, daemon.stdout, flush=True)
+with simulated("sim-imx95") as control:
+    daemon = control.bring_up().run("setsid sh -c 'echo $$; exec sleep 600 >&- 2>&-' & sleep 0.2")
+    print(control.machine.root, control.machine._keeper.pid, daemon.stdout, flush=True)
     time.sleep(600)
 """
 

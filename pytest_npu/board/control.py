@@ -1,4 +1,4 @@
-"""Where boards come from (a supply), and what holds one up (a rig)."""
+"""Where boards come from (a provider), and what boots and flashes one (its control)."""
 
 from __future__ import annotations
 
@@ -30,17 +30,19 @@ class Request:
     say: Callable[[str], None] = print
 
 
-class Rig(ABC):
+class BoardControl(ABC):
     """One board that this process holds, with whatever powers and flashes it.
 
     ``bring_up``, ``power_cycle`` and ``flash`` return a working link or raise ``LabError``.
-    The rig owns that link: it is closed by the next such call that replaces it, and by ``close``.
+    It owns that link, which is closed by the next such call that replaces it, and by ``close``.
     """
 
     #: Tells this board from others of its kind: a place, a host, a simulated unit.
     name: str
     #: The labgrid target.
     target: Any
+    #: The NPU ``Stack`` of this unit, if its provider brings one in place of the profile's.
+    stack: Any = None
     can_power_cycle = False
 
     @abstractmethod
@@ -74,19 +76,12 @@ class Rig(ABC):
         if faults:
             raise UsageError(f"faults need a simulated board, and {self.name} is not one")
 
-    def converter_args(self) -> tuple[str, ...]:
-        """What this unit needs the converter to be told, beside the profile's arguments."""
-        return ()
-
-    def note_source(self, converted: bytes, source: bytes) -> None:  # noqa: B027
-        """Hear which model a converted one was made from. Hardware has no use for that."""
-
     @abstractmethod
     def close(self) -> None:
         """Give the board back. Never raises, and may be called twice."""
 
 
-class Supply(ABC):
+class BoardProvider(ABC):
     """The boards of one kind that a run may use. Making one touches no board."""
 
     def __init__(self, request: Request) -> None:
@@ -97,7 +92,7 @@ class Supply(ABC):
         """How many boards there are, or ``None`` for as many as are wanted."""
 
     @abstractmethod
-    def take(self, slot: int, wait: float, exclude: Collection[str] = ()) -> Rig | None:
+    def take(self, slot: int, wait: float, exclude: Collection[str] = ()) -> BoardControl | None:
         """Get a board that nobody else holds and whose name is not in ``exclude``.
 
         ``slot`` numbers the asking process within its run. Returns ``None`` when every such
