@@ -26,8 +26,8 @@ def _private_folder() -> str | None:
     return None
 
 
-class Cache:
-    """Only ever saves time: on a full or read-only disk, models are sent each time.
+class BoardModelCache:
+    """A folder of model files. If the disk is full or read-only, models are sent each time.
 
     Files are dated by the host's clock, because a board's may start from 1970 at every boot.
     """

@@ -44,7 +44,7 @@ class Splitter:
                 return []
             data, self._parts = b"".join(self._parts), []
         size, header, kind, channel = self._last
-        if len(data) == size and data.startswith(header):  # One inference is much like the last.
+        if len(data) == size and data.startswith(header):  # Usually it repeats the last header.
             return [(kind, channel, data)]
         frames = []
         start, size = 0, len(data)
@@ -78,7 +78,7 @@ class Outbox:
         widen(fd)
 
     def send(self, data: bytes) -> bool:
-        """Whether it all went at once. What did not is left for ``flush``."""
+        """Return whether all was written at once. The rest is left for ``flush``."""
         written = 0
         if not self.waiting:
             try:
@@ -145,7 +145,7 @@ class Transcript:
         return bytes(self._kept[: self._half] + gap + self._kept[self._half :])
 
     def take(self) -> bytes:
-        """Read, and start again."""
+        """Return the text and clear it."""
         data = self.read()
         self._kept.clear()
         self._dropped = 0

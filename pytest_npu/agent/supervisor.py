@@ -21,21 +21,19 @@ from functools import partial
 from typing import Any, Callable, NoReturn
 
 from . import frames
+from .backends import import_runtime
 from .frames import READ_SIZE, Outbox, Splitter, Transcript, frame, write_all
 
-_RUNTIMES = (
-    "tflite_runtime.interpreter",
-    "ai_edge_litert.interpreter",
-    "tensorflow.lite.python.interpreter",
-)
 #: What a child may print between two heartbeats, or two replies, before the middle is left out.
 _OUTPUT_BYTES = 128 << 10
-_EVENTS = (signal.SIGCHLD, signal.SIGALRM)
-_FAREWELLS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
+_WAKE_SIGNALS = (signal.SIGCHLD, signal.SIGALRM)
+_STOP_SIGNALS = (signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1
 
 
-class Child:
+class ModelProcess:
+    """A child that holds one model, with the pipes for its requests, replies and output."""
+
     def __init__(self, channel: int, pid: int, requests: int, replies: int, output: int) -> None:
         self.channel, self.pid, self.replies, self.output = channel, pid, replies, output
         self.outbox = Outbox(requests)
@@ -46,31 +44,33 @@ class Child:
         os.set_blocking(output, False)
 
     def kill(self) -> None:
-        """Along with whatever it has started."""
+        """Kill the process and any that it has started."""
         with suppress(OSError):
             os.killpg(self.pid, signal.SIGKILL)
 
 
 class Supervisor:
+    """Passes frames between the host and the children, and starts and ends the children."""
+
     def __init__(self, source: int, sink: int, serve: Callable[..., None]) -> None:
         self._source, self._sink, self._serve = source, sink, serve
         self._splitter = Splitter()
-        self._children: dict[int, Child] = {}
+        self._children: dict[int, ModelProcess] = {}
         self._poll = select.poll()
-        self._handlers: dict[int, tuple[Callable[[Any], object], Child | None]] = {}
+        self._handlers: dict[int, tuple[Callable[[Any], object], ModelProcess | None]] = {}
         self._prctl = getattr(ctypes.CDLL(None), "prctl", None)
         self._wakeup = os.pipe()
         os.set_blocking(self._wakeup[1], False)
         signal.set_wakeup_fd(self._wakeup[1], warn_on_full_buffer=False)
-        for number in _EVENTS:
+        for number in _WAKE_SIGNALS:
             signal.signal(number, lambda *_: None)
-        for number in _FAREWELLS:
+        for number in _STOP_SIGNALS:
             signal.signal(number, lambda *_: sys.exit(1))
         self._watch(self._wakeup[0], self._wake)
         self._watch(source, self._read_host)
 
     def run(self) -> None:
-        """Until the host goes. Whichever way that happens, no child is left."""
+        """Serve until the host disconnects, then kill every child."""
         poll, handlers = self._poll.poll, self._handlers
         # A timeout on each poll would cost every inference more than this does.
         signal.setitimer(signal.ITIMER_REAL, frames.BEAT_SECONDS, frames.BEAT_SECONDS)
@@ -101,7 +101,7 @@ class Supervisor:
         self,
         fd: int,
         handler: Callable[[Any], object],
-        child: Child | None = None,
+        child: ModelProcess | None = None,
         event: int = select.POLLIN,
     ) -> None:
         self._handlers[fd] = (handler, child)
@@ -137,7 +137,7 @@ class Supervisor:
             elif not child.outbox.send(whole):
                 self._watch(child.outbox.fd, self._feed, child, select.POLLOUT)
 
-    def _feed(self, child: Child) -> None:
+    def _feed(self, child: ModelProcess) -> None:
         child.outbox.flush()
         if not child.outbox.waiting:
             self._unwatch(child.outbox.fd)
@@ -151,7 +151,7 @@ class Supervisor:
             self._unwatch(fd)
         return data
 
-    def _read_replies(self, child: Child) -> bool:
+    def _read_replies(self, child: ModelProcess) -> bool:
         # Only whole frames are passed on, so a child that dies in mid-reply leaves the wire sound.
         data = self._read(child.replies)
         try:
@@ -168,21 +168,21 @@ class Supervisor:
             write_all(self._sink, whole)
         return bool(data)
 
-    def _read_output(self, child: Child) -> bool:
+    def _read_output(self, child: ModelProcess) -> bool:
         data = self._read(child.output)
         child.unsent.add(data)
         child.printed += len(data)
-        # At once if it can be: these may be the last words before the kernel dies.
+        # Send it at once, unless it is a flood: the kernel may be about to crash.
         if child.printed <= _OUTPUT_BYTES:
             self._send_output(child)
         return bool(data)
 
-    def _send_output(self, child: Child) -> None:
+    def _send_output(self, child: ModelProcess) -> None:
         if child.unsent:
             write_all(self._sink, frame(frames.OUTPUT, child.channel, child.unsent.take()))
 
     @staticmethod
-    def _drain(read: Callable[[Child], bool], child: Child) -> None:
+    def _drain(read: Callable[[ModelProcess], bool], child: ModelProcess) -> None:
         """Empty a pipe, but do not follow a writer that never stops."""
         for _ in range(16):
             if not read(child):
@@ -202,7 +202,7 @@ class Supervisor:
                 self._unwatch(fd)
                 os.close(fd)
             code = -os.WTERMSIG(status) if os.WIFSIGNALED(status) else os.WEXITSTATUS(status)
-            write_all(self._sink, frame(frames.EXIT, child.channel, _fate(code).encode()))
+            write_all(self._sink, frame(frames.EXIT, child.channel, _exit_reason(code).encode()))
 
     def _spawn(self, channel: int, restart: bytes) -> None:
         fds: list[int] = []
@@ -219,16 +219,16 @@ class Supervisor:
         its_requests, requests, replies, its_replies, output, its_output = fds
         if pid == 0:
             serve = partial(self._serve, channel, its_requests, its_replies, restart)
-            self._be_child(parent, serve, its_output, {*fds} - {its_requests, its_replies})
+            self._run_child(parent, serve, its_output, {*fds} - {its_requests, its_replies})
         with suppress(OSError):  # Both sides do this, since either may run first.
             os.setpgid(pid, pid)
         for fd in (its_requests, its_replies, its_output):
             os.close(fd)
-        child = self._children[channel] = Child(channel, pid, requests, replies, output)
+        child = self._children[channel] = ModelProcess(channel, pid, requests, replies, output)
         self._watch(replies, self._read_replies, child)
         self._watch(output, self._read_output, child)
 
-    def _be_child(
+    def _run_child(
         self, parent: int, serve: Callable[[], None], output: int, unused: set[int]
     ) -> NoReturn:
         status = 1
@@ -237,7 +237,7 @@ class Supervisor:
             if self._prctl:  # For when the supervisor is killed outright.
                 self._prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0)
             signal.set_wakeup_fd(-1)
-            for number in (*_EVENTS, *_FAREWELLS):
+            for number in (*_WAKE_SIGNALS, *_STOP_SIGNALS):
                 signal.signal(number, signal.SIG_DFL)
             os.dup2(output, 1)
             os.dup2(output, 2)
@@ -255,8 +255,8 @@ class Supervisor:
             os._exit(status)
 
 
-def _fate(code: int) -> str:
-    """In words, because the host may number its signals differently. Nothing for a clean exit."""
+def _exit_reason(code: int) -> str:
+    """In words, since the host may number its signals differently. Empty for a clean exit."""
     if code >= 0:
         return f"exited with status {code}" if code else ""
     try:
@@ -265,24 +265,8 @@ def _fate(code: int) -> str:
         return f"was killed by signal {-code}"
 
 
-def _import_runtime() -> tuple[Any, str]:
-    """The first runtime that works, with its name and version; or None, and why not."""
-    problems = []
-    wanted = os.environ.get("PYTEST_NPU_RUNTIME", "")
-    for name in [name for name in _RUNTIMES if name.startswith(wanted)] or [wanted]:
-        package = name.partition(".")[0]
-        try:
-            module = importlib.import_module(name)
-            importlib.import_module("numpy")
-        except Exception as error:
-            problems.append(f"{package}: {type(error).__name__}: {error}")
-        else:
-            return module, f"{package} {getattr(sys.modules[package], '__version__', '')}".strip()
-    return None, "\n".join(problems)
-
-
 def _serve(runtime: Any, channel: int, requests: int, replies: int, restart: bytes) -> None:
-    """Be a model's process. Variables for the dynamic loader take effect only in a new program."""
+    """Serve one model. ``restart`` first starts a new Python, for variables like LD_PRELOAD."""
     if restart:
         wanted = json.loads(restart)
         os.dup2(requests, 0)
@@ -296,7 +280,7 @@ def _serve(runtime: Any, channel: int, requests: int, replies: int, restart: byt
 
 
 def resume() -> None:
-    """Go on in the new Python that ``_serve`` started, and tell the host when it is ready."""
+    """Continue in the new Python that ``_serve`` started, and tell the host when it is ready."""
     from .codec import pack_value
 
     name, channel, replies = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
@@ -320,7 +304,7 @@ def main(greeting: bytes, patience: int) -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     signal.alarm(patience)  # An import that hangs must not outlast the host's wait for it.
     faulthandler.enable()
-    runtime, about = _import_runtime()
+    runtime, about = import_runtime()
     faulthandler.disable()
     signal.alarm(0)
     hello = {"python": sys.version.split()[0], "runtime" if runtime else "missing": about}

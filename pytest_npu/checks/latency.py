@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -13,10 +12,11 @@ import numpy as np
 
 from pytest_npu.errors import BoardError, CheckFailed, LinkLost, UsageError
 from pytest_npu.findings import Finding, describe
+from pytest_npu.runtime.executor import Executor, Feed, as_feed
 from pytest_npu.text import count
 
 if TYPE_CHECKING:
-    from pytest_npu.runtime import RemoteInterpreter
+    from pytest_npu.model import Tensor
     from pytest_npu.runtime.values import Array
 
 MAX_RUNS = 1_000_000
@@ -28,7 +28,7 @@ _WARMUP = 3
 
 @dataclass(frozen=True)
 class Latency:
-    """Milliseconds by the board's clock. The link's time is in none of them."""
+    """How long a model's inferences take, in ms by the board's clock, without the link's time."""
 
     #: The first inference after loading, when some NPUs compile. It is in no other figure.
     first_ms: float
@@ -68,8 +68,8 @@ class Latency:
 
 
 def measure_latency(
-    npu: RemoteInterpreter,
-    open_cpu: Callable[[], RemoteInterpreter] | None,
+    npu: Executor,
+    open_cpu: Callable[[], Executor] | None,
     *,
     inputs: Any = None,
     runs: int | None = None,
@@ -86,69 +86,63 @@ def measure_latency(
             raise UsageError(
                 f"{name} must be a whole number from {least} to {MAX_RUNS}, not {value!r}"
             )
-    before = npu.inputs_set()
+    before, tensors = npu.inputs_set(), npu.model.subgraphs[0].tensors
     if inputs is None:
-        details = npu.get_input_details()
-        sample = [before.get(tensor["index"], _generate(tensor)) for tensor in details]
+        shapes = npu.input_shapes()
+        feed = {n: before[n] if n in before else _generate(tensors[n], shapes[n]) for n in shapes}
     else:
-        sample = [np.asarray(value) for value in npu.as_inputs(inputs)]
-    times = _time(npu, sample, runs, warmup)
+        feed = as_feed(npu.model, inputs)
+    npu.set_feed(feed)  # Inputs of another shape are an error: the test's model is not resized.
+    times = _time(npu, feed, runs, warmup)
     npu.reset_state()
-    for index, array in before.items():
-        npu.set_tensor(index, array)
+    npu.set_feed(before)
     assert npu.first_ms is not None
-    return Latency.of(npu.first_ms, times, **_time_cpu(open_cpu, sample, runs, warmup))
+    return Latency.of(npu.first_ms, times, **_time_cpu(open_cpu, feed, runs, warmup))
 
 
-def _generate(tensor: dict[str, Any]) -> Array:
-    """Never the arena's leftovers: NaNs and denormals change how long a CPU takes."""
-    dtype, shape, random = np.dtype(tensor["dtype"]), tensor["shape"], np.random.default_rng(0)
+def _dtype(tensor: Tensor) -> np.dtype[Any]:
+    return np.dtype(np.bytes_) if tensor.dtype is None else tensor.dtype
+
+
+def _generate(tensor: Tensor, shape: tuple[int, ...]) -> Array:
+    """An input to time. Uninitialised memory may hold NaNs and denormals, which slow a CPU."""
+    dtype, random = _dtype(tensor), np.random.default_rng(0)
     if dtype.kind == "f":
-        return np.asarray(random.random(tuple(shape)), dtype)
-    if dtype.kind in "iu" and dtype.itemsize <= 2 and tensor["quantization"][0]:
+        return np.asarray(random.random(shape), dtype)
+    if dtype.kind in "iu" and dtype.itemsize <= 2 and any(tensor.scales):
         limits = np.iinfo(dtype)
-        return np.asarray(random.integers(limits.min, limits.max, tuple(shape)), dtype)
+        return np.asarray(random.integers(limits.min, limits.max, shape), dtype)
     # Other integers may be indices or counts, for which only zero is sure to be in range.
     return np.zeros(shape, dtype)
 
 
-def _time(
-    interpreter: RemoteInterpreter, sample: list[Array], runs: int | None, warmup: int | None
-) -> list[float]:
+def _time(executor: Executor, feed: Feed, runs: int | None, warmup: int | None) -> list[float]:
+    """Warm up, then time ``feed``. An executor that has run before must hold it already."""
     __tracebackhide__ = True
-    if warmup is None or not interpreter.invocations:
-        interpreter.run(*sample)
-    else:
-        interpreter.set_inputs(*sample)
-    warm = interpreter.time_invokes(1 if warmup is None else int(warmup))
+    if warmup is None or not executor.invocations:
+        list(executor.run_feeds([feed]))
+    warm = executor.time_invokes(1 if warmup is None else int(warmup))
     if warmup is None and warm[0] < _BUDGET_MS / _FEWEST_RUNS:
-        warm += interpreter.time_invokes(_WARMUP - 1)
+        warm += executor.time_invokes(_WARMUP - 1)
     if runs is not None:
-        return interpreter.time_invokes(int(runs))
-    times = [] if warm else interpreter.time_invokes(1)
+        return executor.time_invokes(int(runs))
+    times = [] if warm else executor.time_invokes(1)
     fit = round(_BUDGET_MS / max(min(warm + times), 1e-3))
-    return times + interpreter.time_invokes(max(_FEWEST_RUNS, min(_MOST_RUNS, fit)) - len(times))
+    return times + executor.time_invokes(max(_FEWEST_RUNS, min(_MOST_RUNS, fit)) - len(times))
 
 
 def _time_cpu(
-    open_cpu: Callable[[], RemoteInterpreter] | None,
-    sample: list[Array],
-    runs: int | None,
-    warmup: int | None,
+    open_cpu: Callable[[], Executor] | None, feed: Feed, runs: int | None, warmup: int | None
 ) -> dict[str, Any]:
     if open_cpu is None:
         return {"cpu_problem": "there is no source model for the CPU to run; pass `source=`"}
     try:
-        with closing(open_cpu()) as cpu:
-            for tensor, value in zip(cpu.get_input_details(), sample, strict=True):
-                if tuple(tensor["shape"]) != value.shape:
-                    cpu.resize_tensor_input(tensor["index"], value.shape)
-            cpu.allocate_tensors()
-            # A converter may have changed the type of an input.
-            same = [
-                value if value.dtype.type is tensor["dtype"] else _generate(tensor)
-                for tensor, value in zip(cpu.get_input_details(), sample, strict=True)
-            ]
+        with open_cpu() as cpu:
+            graph, same = cpu.model.subgraphs[0], {}
+            for index, value in zip(graph.inputs, feed.values(), strict=True):
+                # A converter may have changed the type of an input.
+                fits = value.dtype.type is _dtype(graph.tensors[index]).type
+                same[index] = value if fits else _generate(graph.tensors[index], value.shape)
             return {"cpu_median_ms": statistics.median(_time(cpu, same, runs, warmup))}
     except LinkLost:
         raise
@@ -162,7 +156,7 @@ def _ms(value: float, digits: int = 3) -> str:
 
 
 def _digits(value: float, limit: float) -> int:
-    """Enough that a value never reads as equal to the limit that it missed."""
+    """How many digits show that a value differs from the limit that it missed."""
     return next((n for n in range(3, 17) if f"{value:.{n}g}" != f"{limit:.{n}g}"), 17)
 
 

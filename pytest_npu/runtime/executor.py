@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Protocol, Self
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
+import numpy as np
+
+from pytest_npu.errors import UsageError
 from pytest_npu.runtime.values import Array, Inference, Kernels, LoadOptions
+from pytest_npu.text import count
 
 if TYPE_CHECKING:
     from pytest_npu.model import Model
@@ -28,14 +32,18 @@ class Executor(Protocol):
 
     model: Model
     options: LoadOptions
-    #: How many inferences have succeeded.
-    invocations: int
-    #: How long the first inference took on the board, once there has been one.
-    first_ms: float | None
     #: How many partitions of ``placement`` the runtime has since moved back to the CPU.
     partitions_lost: int
     #: Called after each inference, except those of ``time_invokes``.
     on_inference: Callable[[Inference], None] | None
+
+    @property
+    def invocations(self) -> int:
+        """How many inferences have succeeded."""
+
+    @property
+    def first_ms(self) -> float | None:
+        """How long the first inference took on the board, once there has been one."""
 
     @property
     def placement(self) -> Partitions | None:
@@ -75,6 +83,25 @@ class Executor(Protocol):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def as_feed(model: Model, sample: Any) -> Feed:
+    """The feed for a user's sample: an array, a tuple or list of them, or a dict by tensor name."""
+    __tracebackhide__ = True
+    graph = model.subgraphs[0]
+    if isinstance(sample, (tuple, list)):
+        values = sample
+    elif isinstance(sample, Mapping):
+        names = [graph.tensors[index].name for index in graph.inputs]
+        if set(sample) != set(names):
+            raise UsageError(f"the model's inputs are {names}, not {list(sample)}")
+        values = [sample[name] for name in names]
+    else:
+        values = [sample]
+    if len(values) != len(graph.inputs):
+        takes = count(len(graph.inputs), "input")
+        raise UsageError(f"{model.name} takes {takes}, but was given {len(values)}")
+    return dict(zip(graph.inputs, map(np.asarray, values), strict=True))
 
 
 def open_on_host(model: Model, kernels: Kernels = "default") -> Executor:

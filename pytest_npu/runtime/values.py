@@ -19,6 +19,8 @@ _LOADER_PREFIXES = ("LD_", "DYLD_", "GLIBC_TUNABLES", "MALLOC_")
 
 @dataclass(frozen=True)
 class LoadOptions:
+    """How the runtime is to load a model: its delegate, environment, threads and kernels."""
+
     #: The path or name of an external delegate's library on the board.
     delegate: str | None = None
     delegate_options: Mapping[str, object] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from pytest_npu.agent import cache
-from pytest_npu.agent.cache import Cache
+from pytest_npu.agent.cache import BoardModelCache
 
 DATA = bytes(range(100))
 
@@ -18,40 +18,40 @@ def folder(tmp_path, monkeypatch):
 
 
 def get(name, now=0):
-    return Cache(1000).get(name, len(DATA), zlib.crc32(DATA), now)
+    return BoardModelCache(1000).get(name, len(DATA), zlib.crc32(DATA), now)
 
 
 def test_the_model_unused_for_longest_goes_first_whatever_the_boards_clock_says(folder):
     # These dates are decades from this machine's own, as a board's clock may be from the host's.
     for now, name in enumerate("abc"):
-        Cache(300).put(name, DATA, now)
+        BoardModelCache(300).put(name, DATA, now)
     assert get("a", now=3) == DATA
-    Cache(300).put("d", DATA, 4)
+    BoardModelCache(300).put("d", DATA, 4)
     assert sorted(os.listdir(folder)) == ["a", "c", "d"]
 
 
 def test_a_model_larger_than_the_cache_evicts_nothing(folder):
-    Cache(150).put("a", DATA, 0)
-    Cache(150).put("b", 2 * DATA, 1)
+    BoardModelCache(150).put("a", DATA, 0)
+    BoardModelCache(150).put("b", 2 * DATA, 1)
     assert os.listdir(folder) == ["a"]
 
 
 def test_it_leaves_half_of_a_nearly_full_disk(folder, monkeypatch):
     monkeypatch.setattr(os, "statvfs", lambda _: SimpleNamespace(f_bavail=199, f_frsize=1))
-    Cache(1000).put("a", DATA, 0)
+    BoardModelCache(1000).put("a", DATA, 0)
     assert os.listdir(folder) == []
 
 
 @pytest.mark.parametrize("damaged", [DATA[:50], bytes(100), DATA + b"x"])
 def test_a_damaged_file_is_not_used_and_is_replaced(folder, damaged):
-    Cache(1000).put("a", damaged, 0)
+    BoardModelCache(1000).put("a", damaged, 0)
     assert get("a") is None
-    Cache(1000).put("a", DATA, 0)
+    BoardModelCache(1000).put("a", DATA, 0)
     assert get("a") == DATA
 
 
 def test_a_folder_that_others_can_write_or_a_link_is_not_trusted(folder, tmp_path):
-    Cache(1000).put("a", DATA, 0)
+    BoardModelCache(1000).put("a", DATA, 0)
     folder.chmod(0o777)
     assert get("a") is None
     folder.chmod(0o700)
@@ -62,8 +62,8 @@ def test_a_folder_that_others_can_write_or_a_link_is_not_trusted(folder, tmp_pat
 def test_an_unusable_temporary_folder_falls_back_to_the_next(folder, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("TMPDIR", str(tmp_path / "file"))
-    Cache(1000).put("a", DATA, 0)
+    BoardModelCache(1000).put("a", DATA, 0)
     assert get("a") is None
     monkeypatch.setattr(cache, "_FALLBACKS", (str(tmp_path),))
-    Cache(1000).put("a", DATA, 0)
+    BoardModelCache(1000).put("a", DATA, 0)
     assert os.listdir(folder) == ["a"]

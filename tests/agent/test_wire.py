@@ -100,7 +100,7 @@ def test_a_transcript_keeps_both_ends_and_counts_the_rest(pieces):
 
 
 def test_the_agent_is_python_38_and_imports_nothing_of_the_hosts():
-    for file in resources.files("pytest_npu.agent").iterdir():
+    for file in resources.files("pytest_npu.agent").rglob("*"):
         if file.name.endswith(".py"):
             tree = ast.parse(file.read_text(), feature_version=(3, 8))
             imports = [n for n in ast.walk(tree) if isinstance(n, ast.Import | ast.ImportFrom)]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from fixtures.agent import doubler, opened, start
+from fixtures.executor import FakeExecutor
 from pytest_npu.checks.latency import Latency, judge_latency, measure_latency
 from pytest_npu.errors import CheckFailed, RuntimeCrash, UsageError
 from pytest_npu.model import Model
@@ -35,6 +36,25 @@ def test_the_first_inference_and_the_warm_up_are_kept_apart(agent):
     assert json.loads(json.dumps(latency.to_record()))["speedup"] == pytest.approx(4)
 
 
+def test_any_executor_can_be_timed():
+    seen, mine = [], np.full((1, 4), 3, np.float32)
+    npu = FakeExecutor(doubler(), lambda x: seen.append(x) or x, ms=10)
+    cpu = FakeExecutor(doubler(), lambda x: seen.append(x) or x, ms=50)
+    npu.set_feed({0: mine})
+    latency = measure_latency(npu, lambda: cpu, inputs={"x": mine + 1})
+    assert (latency.median_ms, latency.runs, latency.speedup) == (10, 100, 5)
+    np.testing.assert_equal(seen, [mine + 1, mine + 1])
+    np.testing.assert_equal(npu.inputs_set(), {0: mine})
+    assert npu.resets == 1 and cpu.closed and not npu.closed
+
+
+def test_inputs_of_another_shape_do_not_resize_the_tests_model(agent):
+    with opened(agent) as npu:
+        with pytest.raises(ValueError, match="Dimension mismatch"):
+            measure_latency(npu, None, inputs=np.ones((3, 4), np.float32))
+        assert npu.input_shapes() == {0: (1, 4)}
+
+
 def test_no_warm_up_still_leaves_the_first_inference_out(agent):
     with opened(agent, **taking(9000, 30, 10)) as npu:
         assert measure_latency(npu, None, runs=3, warmup=0).p99_ms == pytest.approx(30)
@@ -63,7 +83,9 @@ def test_the_tests_inputs_are_timed_on_both_and_put_back(agent):
 
 def test_a_source_with_another_input_type_is_still_timed(agent):
     with opened(agent) as npu:
-        assert measure_latency(npu, lambda: agent.open(doubler(dtype="int32")), runs=2).speedup > 0
+        assert (
+            measure_latency(npu, lambda: opened(agent, doubler(dtype="int32")), runs=2).speedup > 0
+        )
 
 
 def test_timing_leaves_no_state_behind(agent, public_model):

@@ -17,7 +17,7 @@ from fixtures.sshd import SSHD, running_sshd
 from pytest_npu.board.shell import LocalLink
 from pytest_npu.errors import BoardError, BoardTimeout, LinkLost
 from pytest_npu.runtime import Agent
-from pytest_npu.runtime.agent import _BOOT
+from pytest_npu.runtime.transport.startup import _BOOT
 
 X = np.ones((1, 4), np.float32)
 
@@ -154,9 +154,9 @@ hung = opened(
     f"open({sys.argv[1]!r} + '/hung', 'w'); ctypes.PyDLL(None).sleep(600)",
 )
 print(hung.output.splitlines()[0], agent.connection.process.pid, flush=True)
-hung.set_inputs(np.ones((1024, 1024), np.float32))
+hung.set_tensor(0, np.ones((1024, 1024), np.float32))
 for _ in range(3):  # More than the hung child's pipe can hold.
-    hung._take_off()
+    hung._submit({})
 hung.invoke()
 """
 

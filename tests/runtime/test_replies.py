@@ -18,7 +18,9 @@ from pytest_npu.agent.codec import MALFORMED, pack, pack_value
 from pytest_npu.agent.frames import frame
 from pytest_npu.board.shell import LocalLink
 from pytest_npu.errors import BoardError, BoardTimeout, LinkLost
-from pytest_npu.runtime import Agent, replies
+from pytest_npu.runtime import Agent
+from pytest_npu.runtime.tflite import reply_formats
+from pytest_npu.runtime.transport import replies
 
 
 @pytest.fixture
@@ -92,7 +94,7 @@ def test_a_board_cannot_choose_what_is_raised_or_drive_the_terminal(load_from, k
 
 @pytest.mark.parametrize("kind", [frames.BEAT, frames.OUTPUT])
 def test_endless_chatter_does_not_put_the_deadline_off(load_from, monkeypatch, kind):
-    monkeypatch.setattr("pytest_npu.runtime.channel._KILL_SECONDS", 0.1)
+    monkeypatch.setattr("pytest_npu.runtime.transport.model_channel._KILL_SECONDS", 0.1)
     with pytest.raises(BoardTimeout) as caught:
         load_from(frame(kind, 1, b"x" * 5000), forever=True, first_timeout=0.3)
     assert len(str(caught.value)) < 10_000 and len(caught.value.output) < 2 << 20
@@ -134,9 +136,15 @@ VALUES = st.recursive(
 @given(VALUES)
 def test_every_check_accepts_or_refuses_and_does_nothing_else(value):
     for check in (
-        *(replies.nodes, replies.details, replies.allocation, replies.error, replies.tensor),
+        *(
+            reply_formats.nodes,
+            reply_formats.details,
+            reply_formats.allocation,
+            replies.error,
+            replies.tensor,
+        ),
         partial(replies.inference, count=1),
-        partial(replies.signature, names={"name"}),
+        partial(reply_formats.signature, names={"name"}),
     ):
         with suppress(*MALFORMED):
             check(value)

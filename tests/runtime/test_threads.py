@@ -12,7 +12,7 @@ import pytest
 from fixtures.agent import doubler, opened, start
 from fixtures.processes import eventually
 from pytest_npu.errors import LinkLost
-from pytest_npu.runtime import connection
+from pytest_npu.runtime.transport import connection
 
 X = np.ones((1, 4), np.float32)
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from pytest_npu.agent import frames
@@ -12,8 +13,8 @@ from pytest_npu.agent.codec import MALFORMED, pack_value, unpack, unpack_value
 from pytest_npu.agent.frames import WireError, frame
 from pytest_npu.errors import BoardError, BoardTimeout, LinkLost, RuntimeCrash, UsageError
 from pytest_npu.findings import Finding, describe
-from pytest_npu.runtime import replies
-from pytest_npu.runtime.connection import Connection, last_lines
+from pytest_npu.runtime.transport import replies
+from pytest_npu.runtime.transport.connection import Connection, last_lines
 from pytest_npu.text import printable
 
 T = TypeVar("T")
@@ -26,18 +27,18 @@ class DelegateError(BoardError):
     """The delegate's library could not be loaded, or would not make a delegate."""
 
 
-class Closed(UsageError, BoardError):
+class ModelClosed(UsageError, BoardError):
     """An interpreter was used after ``close()``."""
 
 
-#: All that a board can make the host raise.
+#: The only errors that a board can make the host raise, by their names on the board.
 _ERRORS: dict[str, type[Exception]] = {
     kind.__name__: kind
     for kind in (
         *(ValueError, TypeError, RuntimeError, IndexError, KeyError, AttributeError),
-        *(OverflowError, MemoryError, NotImplementedError, OSError, SystemError, DelegateError),
+        *(OverflowError, MemoryError, NotImplementedError, OSError, SystemError),
     )
-}
+} | {"DelegateLoadError": DelegateError}
 
 
 def _remote_error(kinds: list[str], message: str) -> Exception:
@@ -45,11 +46,22 @@ def _remote_error(kinds: list[str], message: str) -> Exception:
     return known(printable(message[:20_000]))
 
 
-class Channel:
-    """Replies come in the order of the requests."""
+@dataclass(frozen=True)
+class ReplyTimeouts:
+    """The seconds to wait for a reply."""
 
-    def __init__(self, connection: Connection, model_name: str, restart: bytes = b"") -> None:
-        self._connection = connection
+    call: float
+    #: For whatever may compile: loading, allocating, the first inference.
+    first: float
+
+
+class ModelChannel:
+    """Requests to one model's process. Replies come in the order of the requests."""
+
+    def __init__(
+        self, connection: Connection, model_name: str, timeouts: ReplyTimeouts, restart: bytes = b""
+    ) -> None:
+        self._connection, self.timeouts = connection, timeouts
         self._model_name = model_name
         self.number, self.mailbox = connection.open_channel(restart)
         #: Makes the error for every request from now on.
@@ -58,12 +70,12 @@ class Channel:
 
     @property
     def ended(self) -> bool:
-        """Whether it is closed, and has said so."""
+        """Whether it was closed, or has already raised the error that ended it."""
         return bool(self._ended)
 
     @property
     def closed(self) -> bool:
-        return bool(self._ended or self._connection.lost) or self.mailbox.fate is not None
+        return bool(self._ended or self._connection.lost) or self.mailbox.exit_reason is not None
 
     def send(self, request: bytes) -> None:
         if not self._ended:
@@ -83,13 +95,15 @@ class Channel:
         return self.receive(doing, timeout, check)
 
     def receive(self, doing: str, timeout: float, check: Callable[[Any], T]) -> T:
-        """The next reply, passed through ``check``; or the error that it holds or amounts to."""
+        """Return the next reply, passed through ``check``. Raise if it is an error, or absent."""
         __tracebackhide__ = True
         if self._ended:
             raise self._ended()
         mailbox = self.mailbox
         try:
-            self._connection.wait(lambda: mailbox.replies or mailbox.fate is not None, timeout)
+            self._connection.wait(
+                lambda: mailbox.replies or mailbox.exit_reason is not None, timeout
+            )
         except LinkLost as lost:
             raise self._end(LinkLost, str(lost)) from None
         except BaseException:
@@ -97,7 +111,11 @@ class Channel:
             self._end(BoardError, f"The model was unloaded: {doing} was interrupted.")
             raise
         if not mailbox.replies:
-            raise self._timed_out(doing, timeout) if mailbox.fate is None else self._died(doing)
+            raise (
+                self._timed_out(doing, timeout)
+                if mailbox.exit_reason is None
+                else self._died(doing)
+            )
         try:
             head, arrays = unpack(mailbox.replies.popleft())
             if head == ["outputs"]:
@@ -116,14 +134,14 @@ class Channel:
         return self._connection.reject(WireError(reason))
 
     def _died(self, doing: str) -> BoardError:
-        fate = self.mailbox.fate or "exited"
+        exit_reason = self.mailbox.exit_reason or "exited"
         remedy = "Report it to the vendor of the runtime or delegate, with this model."
-        if "SIGKILL" in fate:
+        if "SIGKILL" in exit_reason:
             remedy = (
                 "Look in the kernel log: SIGKILL is how Linux ends a process when memory is out."
             )
-        finding = Finding("runtime-crash", "error", f"the model's process {fate}", remedy)
-        return self._end(RuntimeCrash, f"The runtime {fate} during {doing}.", finding)
+        finding = Finding("runtime-crash", "error", f"the model's process {exit_reason}", remedy)
+        return self._end(RuntimeCrash, f"The runtime {exit_reason} during {doing}.", finding)
 
     def _timed_out(self, doing: str, timeout: float) -> BoardError:
         self._kill()
@@ -137,10 +155,10 @@ class Channel:
         return self._end(BoardTimeout, f"No answer after {timeout:g} s of {doing}.", finding)
 
     def _kill(self) -> None:
-        """And wait a little, for its last output and for it to let go of the device."""
+        """Kill the process, then wait briefly for its last output and for it to free the NPU."""
         self._connection.send(frame(frames.KILL, self.number))
         with suppress(LinkLost):
-            self._connection.wait(lambda: self.mailbox.fate is not None, _KILL_SECONDS)
+            self._connection.wait(lambda: self.mailbox.exit_reason is not None, _KILL_SECONDS)
 
     def _end(self, kind: type[BoardError], headline: str, *findings: Finding) -> BoardError:
         rows = [("model", self._model_name), ("output", last_lines(self.mailbox.output.read()))]
@@ -151,20 +169,22 @@ class Channel:
         return self._ended()
 
     def close(self) -> None:
-        """Unload the model, in good order unless its process is busy."""
+        """Ask the model's process to unload and exit. Kill it if it is busy."""
         if self._ended:
             return
         mailbox = self.mailbox
         try:
-            if not mailbox.owed and mailbox.fate is None:
+            if not mailbox.unanswered and mailbox.exit_reason is None:
                 self._connection.send(frame(frames.CLOSE, self.number))
                 with suppress(LinkLost):
-                    self._connection.wait(lambda: mailbox.fate is not None, _CLOSE_SECONDS)
-                if mailbox.fate:
-                    mailbox.print(f"\nWhile unloading, the runtime {mailbox.fate}.\n".encode())
-            if mailbox.fate is None:
+                    self._connection.wait(lambda: mailbox.exit_reason is not None, _CLOSE_SECONDS)
+                if mailbox.exit_reason:
+                    mailbox.print(
+                        f"\nWhile unloading, the runtime {mailbox.exit_reason}.\n".encode()
+                    )
+            if mailbox.exit_reason is None:
                 self._kill()
         finally:
             message = printable(f"The interpreter of {self._model_name} is closed.")
-            self._ended = lambda: Closed(message)
+            self._ended = lambda: ModelClosed(message)
             self._connection.drop_channel(self.number)

@@ -14,30 +14,34 @@ from pytest_npu.runtime.values import Array, Details
 _INDEX = (int, np.integer)
 
 
-class _Lease:
-    """The base of a view and of every slice of it, so that it lives as long as any of them."""
+class _ViewBase:
+    """The ``base`` of a view and of its slices. While this lives, the caller holds one of them."""
 
     def __init__(self, array: Array) -> None:
         self._owner = array
         self.__array_interface__ = array.__array_interface__
 
 
-class Tensors:
-    """Arrays in ``known`` are never changed, so they can be shared with whoever records them."""
+class TensorCache:
+    """The tensors of the first subgraph whose values the host knows without asking the board.
 
-    def __init__(self) -> None:
+    Arrays in ``known`` are never changed, so they can be shared with whoever records them.
+    """
+
+    def __init__(self, outputs: Sequence[int]) -> None:
+        self._outputs = outputs
         #: What tensors hold on the board, or will once ``unsent`` is sent.
         self.known: dict[int, Array] = {}
         self.unsent: dict[int, Array] = {}
-        #: Those of the ``inputs`` and of the ``outputs``, while they are sure to hold.
+        #: The results of ``get_input_details`` and ``get_output_details``, while they are valid.
         self.details: dict[str, Details] = {}
         #: The type and shape of each input that is sure to accept an array of them.
         self._accepts: dict[int, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         self._views: dict[int, Array] = {}
-        self._leases: weakref.WeakSet[_Lease] = weakref.WeakSet()
+        self._live_views: weakref.WeakSet[_ViewBase] = weakref.WeakSet()
 
     def allocated(self, inputs: Details, outputs: Details) -> None:
-        self.details = {"inputs": inputs, "outputs": outputs}
+        self.details = {"get_input_details": inputs, "get_output_details": outputs}
         self._accepts = {
             tensor["index"]: (np.dtype(tensor["dtype"]), tuple(tensor["shape"].tolist()))
             for tensor in inputs
@@ -64,22 +68,28 @@ class Tensors:
             self._views[index][...] = array
 
     def overwritten(self, index: int, array: Array) -> None:
-        """The board has set a tensor. What it made of strings is for it to say."""
+        """Record a tensor that was set on the board, which may have converted it (strings)."""
         view = self._views.get(index)
         if view is not None and (view.dtype, view.shape) == (array.dtype, array.shape):
             view[...] = self.known[index] = array.copy()
         else:
             self.drop([index])
 
-    def computed(self, indices: Sequence[int], outputs: list[Array | None]) -> None:
-        for index, output in zip(indices, outputs, strict=True):
+    def invoked(self, outputs: list[Array | None] | None) -> None:
+        """Record the outputs of the latest inference, or with ``None`` that they are unknown."""
+        if outputs is None:
+            self.details.pop("get_output_details", None)
+            return
+        for index, output in zip(self._outputs, outputs, strict=True):
             # Whether an empty tensor can be read depends on the runtime's version.
             if output is not None and output.size:
                 self.known.setdefault(index, output)
         # An output's shape can depend on the data.
-        for tensor, output in zip(self.details.get("outputs", ()), outputs, strict=False):
+        for tensor, output in zip(
+            self.details.get("get_output_details", ()), outputs, strict=False
+        ):
             if output is None or tuple(tensor["shape"].tolist()) != output.shape:
-                self.details.pop("outputs", None)
+                self.details.pop("get_output_details", None)
 
     def drop(self, indices: Iterable[int]) -> None:
         for index in indices:
@@ -92,9 +102,9 @@ class Tensors:
             return self.known[index].copy()  # The runtime has no usable view of these either.
         if index not in self._views:
             self._views[index] = np.array(self.known[index])
-        lease = _Lease(self._views[index])
-        self._leases.add(lease)
-        return np.asarray(lease)
+        base = _ViewBase(self._views[index])
+        self._live_views.add(base)
+        return np.asarray(base)
 
     def collect_writes(self) -> None:
         """Treat what was written through views as if it had been set."""
@@ -108,8 +118,8 @@ class Tensors:
         self._views.clear()
 
     def require_no_views(self) -> None:
-        """The real interpreter's rule. Code that breaks it would fail on the board."""
-        if self._leases:
+        """Raise as a local interpreter does while the caller holds a view of a tensor."""
+        if self._live_views:
             raise RuntimeError(
                 "There is at least 1 reference to internal data in the interpreter, in the form "
                 "of a numpy array or slice. Hold only the function that tensor() returns."

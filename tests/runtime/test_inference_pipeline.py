@@ -9,7 +9,7 @@ from pytest_npu.errors import RuntimeCrash, UsageError
 from pytest_npu.model import Model
 from pytest_npu.model.build import GraphBuilder
 from pytest_npu.runtime import LoadOptions
-from pytest_npu.runtime.channel import Channel
+from pytest_npu.runtime.transport.model_channel import ModelChannel
 
 
 def sample(value, shape=(1, 4)):
@@ -18,8 +18,10 @@ def sample(value, shape=(1, 4)):
 
 @pytest.fixture
 def requests(monkeypatch):
-    sent, send = [], Channel.send
-    monkeypatch.setattr(Channel, "send", lambda self, data: sent.append(data) or send(self, data))
+    sent, send = [], ModelChannel.send
+    monkeypatch.setattr(
+        ModelChannel, "send", lambda self, data: sent.append(data) or send(self, data)
+    )
     return sent
 
 

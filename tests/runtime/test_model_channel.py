@@ -13,10 +13,17 @@ from pytest_npu.agent import codec
 from pytest_npu.errors import BoardError, BoardTimeout, LinkLost, RuntimeCrash, UsageError
 from pytest_npu.model.build import GraphBuilder
 from pytest_npu.runtime import LoadOptions, host_agent
-from pytest_npu.runtime.connection import MAX_OUTPUT
+from pytest_npu.runtime.transport.connection import MAX_OUTPUT
+from pytest_npu.runtime.transport.model_channel import ReplyTimeouts
 
 X = np.ones((1, 4), np.float32)
 PRINT_PID = "print(os.getpid(), os.getppid())"
+
+
+def failures_of(interpreter):
+    failures = []
+    interpreter.on_failure = failures.append
+    return failures
 
 
 def pids(interpreter):
@@ -37,13 +44,14 @@ def pids(interpreter):
 def test_a_crash_gives_the_signal_and_the_last_output(agent, death, told):
     last_words = "ctypes.CDLL(None).printf(b'unflushed words')"
     with opened(agent) as bystander, opened(agent, invoke=f"{last_words}; {death}") as victim:
+        failures = failures_of(victim)
         with pytest.raises(RuntimeCrash, match=told) as caught:
             victim.run(X)
         assert "unflushed words" in str(caught.value)
         assert [finding.id for finding in caught.value.findings] == ["runtime-crash"]
         with pytest.raises(RuntimeCrash):
             victim.set_tensor(0, X)
-        assert (victim.closed, victim.failures, victim.invocations) == (True, 1, 0)
+        assert (victim.closed, len(failures), victim.invocations) == (True, 1, 0)
         assert bystander.run(X)[0][0, 0] == 2
 
 
@@ -77,7 +85,8 @@ def test_errors_of_loading_carry_the_output(agent):
 
 def test_on_failure_may_replace_the_error_and_is_not_told_of_misuse(agent):
     with opened(agent, invoke="raise RuntimeError('job failed')") as interpreter:
-        interpreter.on_failure = lambda error: BoardError(f"explained: {error}")
+        heard = []
+        interpreter.on_failure = lambda error: heard.append(1) or BoardError(f"explained: {error}")
         with pytest.raises(ValueError, match="Cannot set tensor"):
             interpreter.run(X.astype(np.int8))
         with pytest.raises(BoardError, match="explained: job failed"):
@@ -85,14 +94,14 @@ def test_on_failure_may_replace_the_error_and_is_not_told_of_misuse(agent):
         assert not interpreter.closed
     with pytest.raises(UsageError, match="is closed"):
         interpreter.run(X)
-    assert interpreter.failures == 1
+    assert len(heard) == 1
 
 
 def test_only_the_first_inference_gets_the_long_deadline(tmp_path):
     hang = "time.sleep(1.5 if calls == 1 else 600)"
     with start(tmp_path) as agent:
         interpreter = opened(agent, load=PRINT_PID, invoke=f"print('job', calls); {hang}")
-        interpreter._call_timeout = 0.5
+        interpreter._channel.timeouts = ReplyTimeouts(call=0.5, first=900)
         interpreter.run(X)
         with pytest.raises(BoardTimeout, match=r"(?s)0\.5 s of invoke.*job 2.*npu-timeout"):
             interpreter.run(X)
@@ -106,9 +115,10 @@ def test_heartbeats_tell_a_long_compile_from_a_dead_board(tmp_path):
         interpreter.run(X)
         os.kill(pids(interpreter)[1], signal.SIGSTOP)
         agent.connection.silence_timeout = 0.5
+        failures = failures_of(interpreter)
         with pytest.raises(LinkLost, match=r"silent for 0\.5 s"):
             interpreter.run(X)
-        assert not agent.alive and interpreter.closed and interpreter.failures == 1
+        assert not agent.alive and interpreter.closed and len(failures) == 1
         with pytest.raises(LinkLost):
             opened(agent)
     assert eventually(lambda: not any(map(running, pids(interpreter))))

@@ -34,16 +34,16 @@ def last_lines(data: bytes, count: int = 12) -> str:
 
 
 class Mailbox:
-    """What has arrived from one child."""
+    """What has arrived from one model's process, which is a child of the agent."""
 
     def __init__(self) -> None:
         self.replies: deque[bytes] = deque()
-        #: Requests that have no reply yet. A reply to none of them breaks the protocol.
-        self.owed = 0
+        #: How many requests await a reply. A reply that nobody asked for breaks the protocol.
+        self.unanswered = 0
         self.output = Transcript(MAX_OUTPUT)
         self.new_output = Transcript(MAX_OUTPUT)
         #: How the child ended, in words; empty for a clean exit, ``None`` while it lives.
-        self.fate: str | None = None
+        self.exit_reason: str | None = None
 
     def print(self, data: bytes) -> None:
         self.output.add(data)
@@ -51,17 +51,19 @@ class Mailbox:
 
 
 class Connection:
+    """The pipes to the agent's process. It sorts what arrives into each channel's mailbox."""
+
     def __init__(self, process: subprocess.Popen[bytes], silence_timeout: float) -> None:
         assert process.stdin and process.stdout and process.stderr
         self.process = process
         self.silence_timeout = silence_timeout
-        #: Why the connection is of no more use.
+        #: Why the connection ended; ``None`` while it works.
         self.lost: str | None = None
         self.stderr = Transcript(1 << 16)
         self.bytes_written = 0
-        #: Takes what arrives. Until the agent has greeted, that is not frames.
+        #: Handles the bytes that arrive. Start-up replaces it until the agent has greeted.
         self.on_data: Callable[[bytes], None] = self.read_frames
-        #: Channels whose owner was collected. A finaliser may run at any point, so it only notes.
+        #: Garbage-collected channels, to be dropped later: a finaliser cannot safely send.
         self.orphans: deque[int] = deque()
         self._outbox = Outbox(process.stdin.fileno())
         self._stdout, self._stderr = process.stdout.fileno(), process.stderr.fileno()
@@ -80,7 +82,7 @@ class Connection:
         self._changed = threading.Condition(self._lock)
         #: The one thread that may poll and read, while any waits.
         self._poller: int | None = None
-        self._moving = False
+        self._transferring = False
         #: When the board last sent anything, on any channel.
         self._heard = 0.0
         self._owner = os.getpid()
@@ -99,23 +101,23 @@ class Connection:
         """Kill its child if that still lives, and ignore whatever more comes from it."""
         with self._lock:
             mailbox = self._mailboxes.pop(number, None)
-            if mailbox and mailbox.fate is None:
+            if mailbox and mailbox.exit_reason is None:
                 self.send(frame(frames.KILL, number))
 
     def send(self, data: bytes, mailbox: Mailbox | None = None) -> None:
-        """Never waits. With a mailbox, one reply is expected there."""
+        """Queue bytes without waiting. With a mailbox, one reply is expected there."""
         with self._lock:
             if self._usable():
-                self._moving = True
+                self._transferring = True
                 if mailbox:
-                    mailbox.owed += 1
+                    mailbox.unanswered += 1
                 self.bytes_written += len(data)
                 if not self._outbox.send(data):
                     self._outbox.flush()
                     if self._poller:
                         with suppress(BlockingIOError):
                             os.write(self._wakeup[1], b"!")
-                self._moving = False
+                self._transferring = False
 
     def wait(self, ready: Callable[[], object], timeout: float) -> bool:
         """Whether ``ready()`` came true in time. Raises ``LinkLost``."""
@@ -125,7 +127,7 @@ class Connection:
             while True:
                 with self._lock:
                     if self._poller == me and events is not None and self._usable():
-                        self._move(events)
+                        self._transfer(events)
                         self._lose_if_silent(began)
                         self._changed.notify_all()
                     if ready():
@@ -154,10 +156,10 @@ class Connection:
             self._lose(f"the board has been silent for {self.silence_timeout:g} s")
 
     def check(self) -> bool:
-        """Take in what has arrived, and say whether the connection still stands."""
+        """Read what has arrived, without waiting. Return whether the connection still works."""
         with self._lock:
             for _ in range(64):
-                if not self._usable() or self._poller or not self._move(self._events(0)):
+                if not self._usable() or self._poller or not self._transfer(self._events(0)):
                     break
             return not self.lost
 
@@ -166,14 +168,14 @@ class Connection:
         return LinkLost(describe(f"Lost the agent on the board: {self.lost}.", [("said", said)]))
 
     def reject(self, error: WireError) -> LinkLost:
-        """Nothing more is believed of a board that has broken the protocol."""
+        """Close the connection to a board that broke the protocol, and return the error."""
         with self._lock:
             self._lose(f"it sent what is not a valid reply ({error})")
         return self.error()
 
     def _usable(self) -> bool:
-        if self._moving:
-            # Ctrl-C or an alarm came between moving bytes and noting it.
+        if self._transferring:
+            # Ctrl-C or an alarm interrupted a transfer, so bytes may be missing from the stream.
             self._lose("a transfer was interrupted")
         return not self.lost
 
@@ -186,8 +188,8 @@ class Connection:
         finally:
             self._poll.unregister(self._outbox.fd)
 
-    def _move(self, events: _Events) -> bool:
-        self._moving = True
+    def _transfer(self, events: _Events) -> bool:
+        self._transferring = True
         for fd, _ in events:
             if fd == self._outbox.fd:
                 self._outbox.flush()
@@ -209,7 +211,7 @@ class Connection:
                     self.reject(error)
             if self.lost:
                 break
-        self._moving = False
+        self._transferring = False
         return bool(events)
 
     def read_frames(self, data: bytes) -> None:
@@ -220,23 +222,23 @@ class Connection:
             if mailbox is None:
                 continue
             if kind == frames.MESSAGE:
-                if not mailbox.owed:
+                if not mailbox.unanswered:
                     raise WireError("nothing was asked")
-                mailbox.owed -= 1
+                mailbox.unanswered -= 1
                 mailbox.replies.append(whole)
                 if sum(map(len, mailbox.replies)) > 2 * frames.MAX_BODY:
                     raise WireError("its replies are larger than the model's outputs")
             elif kind == frames.OUTPUT:
                 mailbox.print(whole[frames.HEADER.size :])
             elif kind == frames.EXIT:
-                mailbox.fate = whole[frames.HEADER.size :][:200].decode(errors="replace")
+                mailbox.exit_reason = whole[frames.HEADER.size :][:200].decode(errors="replace")
 
     def close(self, patience: float = 3) -> None:
         with self._lock:
             self._lose("it was closed", patience)
 
     def _lose(self, reason: str, patience: float = 0.2) -> None:
-        """End the input, which tells the agent to clear up, and then the process."""
+        """Close the agent's input so that it exits. Kill it after ``patience`` seconds."""
         if self.lost or os.getpid() != self._owner:
             return
         self.lost = reason

@@ -1,0 +1,380 @@
+"""An ``Interpreter`` whose model is in another process, usually on another machine.
+
+Calls go to the board's runtime, so results and errors are the runtime's own. The exception saves
+round trips: an input that is sure to fit is sent with ``invoke()``, whose reply has the outputs.
+"""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from pytest_npu.runtime.executor import Executor, Feed, Partitions, as_feed
+from pytest_npu.runtime.inference_pipeline import FailureHook, InferencePipeline, PendingInference
+from pytest_npu.runtime.tflite import reply_formats
+from pytest_npu.runtime.tflite.placement import partitions_of
+from pytest_npu.runtime.tflite.tensor_cache import TensorCache
+from pytest_npu.runtime.transport import replies
+from pytest_npu.runtime.transport.model_channel import ModelChannel
+from pytest_npu.runtime.values import Array, Details, Inference, LoadOptions
+
+if TYPE_CHECKING:
+    from pytest_npu.model import Model
+
+T = TypeVar("T")
+
+#: The longest that the board times inferences without reporting back.
+_TIMING_SECONDS = 2.0
+#: Operators whose state TFLite keeps when it resets variable tensors.
+_NOT_RESET = ("ASSIGN_VARIABLE", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
+_UNKNOWN = np.empty(0)
+
+
+@dataclass(frozen=True)
+class RemoteSignatureRunner:
+    """One entry point of a model. Call it with an array for each input, by name."""
+
+    _run: Callable[[dict[str, Any]], dict[str, Array]]
+    get_input_details: Callable[[], dict[str, dict[str, Any]]]
+    get_output_details: Callable[[], dict[str, dict[str, Any]]]
+
+    def __call__(self, /, **inputs: Any) -> dict[str, Array]:
+        __tracebackhide__ = True
+        return self._run(inputs)
+
+
+class RemoteInterpreter(Executor):
+    """A TFLite model that the agent holds: an ``Executor`` with the methods of ``Interpreter``."""
+
+    def __init__(
+        self, channel: ModelChannel, model: Model, options: LoadOptions, nodes: Details | None
+    ) -> None:
+        self.model, self.options, self.partitions_lost = model, options, 0
+        #: The nodes before allocation, when each ``DELEGATE`` is the delegate's and not XNNPACK's.
+        self.nodes = nodes
+        self._channel, self._graph, self._resized = channel, model.subgraphs[0], False
+        self._tensors = TensorCache(self._graph.outputs)
+        self._pipeline = InferencePipeline(channel, len(self._graph.outputs), self._tensors.invoked)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {self.model.name}{', closed' if self.closed else ''}>"
+
+    # The methods of tflite_runtime.interpreter.Interpreter.
+
+    def allocate_tensors(self) -> None:
+        __tracebackhide__ = True
+        self._tensors.require_no_views()
+        self._allocate()
+
+    def get_input_details(self) -> Details:
+        __tracebackhide__ = True
+        return copy.deepcopy(self._details("get_input_details"))
+
+    def get_output_details(self) -> Details:
+        __tracebackhide__ = True
+        return copy.deepcopy(self._details("get_output_details"))
+
+    def get_tensor_details(self, subgraph_index: int = 0) -> Details:
+        __tracebackhide__ = True
+        # Older runtimes take no argument here.
+        arguments = () if subgraph_index == 0 else (subgraph_index,)
+        return self._forward("get_tensor_details", *arguments, check=reply_formats.details)
+
+    def num_subgraphs(self) -> int:
+        return len(self.model.subgraphs)
+
+    def get_signature_list(self) -> dict[str, dict[str, list[str]]]:
+        __tracebackhide__ = True
+        return self._forward("get_signature_list", check=replies.mapping)
+
+    def get_signature_runner(self, signature_key: str | None = None) -> RemoteSignatureRunner:
+        __tracebackhide__ = True
+        ask = partial(self._call, "call_runner", signature_key, check=replies.mapping)
+        ask("get_input_details")  # The runtime raises its own error for a wrong key.
+        run = partial(self._run_signature, signature_key or next(iter(self.model.signatures)))
+        return RemoteSignatureRunner(
+            run, partial(ask, "get_input_details"), partial(ask, "get_output_details")
+        )
+
+    def resize_tensor_input(self, input_index: int, tensor_size: Any, strict: bool = False) -> None:
+        __tracebackhide__ = True
+        self._tensors.require_no_views()
+        shape = np.array(tensor_size, dtype=np.int32)
+        if self._call("resize", input_index, shape, strict, check=bool):
+            self._resized = True
+            self._forget_layout()
+
+    def set_tensor(self, tensor_index: int, value: Any) -> None:
+        __tracebackhide__ = True
+        array, tensors = np.asarray(value), self._tensors
+        if tensors.fits(tensor_index, array) and not self._channel.closed:
+            tensors.write(int(tensor_index), array)
+        else:
+            self._forward("set_tensor", tensor_index, array, check=replies.nothing)
+            tensors.overwritten(tensor_index, array)
+
+    def get_tensor(self, tensor_index: int, subgraph_index: int = 0) -> Array:
+        __tracebackhide__ = True
+        if type(subgraph_index) is not int or subgraph_index != 0:
+            return self._forward("get_tensor", tensor_index, subgraph_index, check=replies.tensor)
+        self._pipeline.receive_all()
+        if not self._tensors.knows(tensor_index):
+            return self._forward("get_tensor", tensor_index, check=replies.tensor)
+        self._tensors.collect_writes()
+        return self._tensors.known[tensor_index].copy()
+
+    def tensor(self, tensor_index: int) -> Callable[[], Array]:
+        """What is written to the view reaches the board with the next call."""
+
+        def view() -> Array:
+            __tracebackhide__ = True
+            self._fetch(tensor_index)
+            return self._tensors.view(int(tensor_index))
+
+        return view
+
+    def invoke(self) -> None:
+        __tracebackhide__ = True
+        self._tensors.require_no_views()
+        self._pipeline.wait(self._submit({}))
+
+    def reset_all_variables(self) -> None:
+        __tracebackhide__ = True
+        self._forward("reset_all_variables", check=replies.nothing)
+        self._tensors.drop(tensor.index for tensor in self._graph.tensors if tensor.is_variable)
+        self._variables_were_reset()
+
+    def _get_ops_details(self) -> Details:
+        return self._forward("_get_ops_details", check=replies.items)
+
+    def _get_full_signature_list(self) -> dict[str, Any]:
+        return self._forward("_get_full_signature_list", check=replies.mapping)
+
+    # The members of Executor, which documents them.
+
+    @cached_property
+    def placement(self) -> Partitions | None:
+        return None if self.nodes is None else partitions_of(self._graph, self.nodes)
+
+    @property
+    def invocations(self) -> int:
+        return self._pipeline.invocations
+
+    @property
+    def first_ms(self) -> float | None:
+        return self._pipeline.first_ms
+
+    @property
+    def on_inference(self) -> Callable[[Inference], None] | None:
+        return self._pipeline.on_inference
+
+    @on_inference.setter
+    def on_inference(self, listener: Callable[[Inference], None] | None) -> None:
+        self._pipeline.on_inference = listener
+
+    @property
+    def closed(self) -> bool:
+        return self._channel.closed
+
+    def run_feeds(self, feeds: Iterable[Feed], signature: str | None = None) -> Iterator[Feed]:
+        __tracebackhide__ = True
+        if signature is not None:
+            entry = self.model.signatures[signature]
+            for feed in feeds:
+                got = self._run_signature(signature, {n: feed[i] for n, i in entry.inputs.items()})
+                yield {index: got[name] for name, index in entry.outputs.items()}
+            return
+        for shapes, alike in groupby(feeds, lambda feed: {i: a.shape for i, a in feed.items()}):
+            if changed := shapes.items() - self.input_shapes().items():
+                for index, shape in sorted(changed):
+                    self.resize_tensor_input(index, shape)
+                self.allocate_tensors()
+            for outputs in self._pipeline.stream(map(self._submit, alike)):
+                yield dict(zip(self._graph.outputs, self._copies(outputs), strict=True))
+
+    def time_invokes(self, runs: int) -> list[float]:
+        __tracebackhide__ = True
+        times: list[float] = []
+        while (left := runs - len(times)) > 0:
+            batch = self._call(
+                *("time", left, _TIMING_SECONDS),
+                doing="invoke()",
+                timeout=self._pipeline.timeout() + _TIMING_SECONDS,
+                vital=True,
+                check=partial(replies.times, most=left),
+            )
+            self._tensors.forget(keep=self.inputs_set())
+            self._tensors.invoked(None)
+            self._pipeline.count(batch[0], len(batch))
+            times += batch
+        return times
+
+    def input_shapes(self) -> dict[int, tuple[int, ...]]:
+        details = self._details("get_input_details")
+        return {tensor["index"]: tuple(tensor["shape"].tolist()) for tensor in details}
+
+    def inputs_set(self) -> Feed:
+        self._tensors.collect_writes()
+        known = self._tensors.known
+        return {index: known[index] for index in self._graph.inputs if index in known}
+
+    def set_feed(self, feed: Feed) -> None:
+        __tracebackhide__ = True
+        for index, array in feed.items():
+            self.set_tensor(index, array)
+
+    def reset_state(self) -> None:
+        __tracebackhide__ = True
+        self._pipeline.receive_all()
+        if self.model.stateful and not self._pipeline.fresh:
+            self._call("rebuild", doing="reloading", vital=True, check=replies.nothing)
+            self._allocate()
+        self._pipeline.fresh = True
+
+    def close(self) -> None:
+        self._channel.close()
+
+    # What the fixtures need besides.
+
+    def run(self, *inputs: Any) -> list[Array]:
+        """Set the inputs, invoke, and return the outputs."""
+        __tracebackhide__ = True
+        return self._copies(self._pipeline.wait(self._submit(as_feed(self.model, inputs))))
+
+    def run_many(self, samples: Iterable[Any]) -> Iterator[list[Array]]:
+        """``run`` each sample, sending ahead so that the link and the board work at once."""
+        __tracebackhide__ = True
+        feeds = map(partial(as_feed, self.model), samples)
+        yield from map(self._copies, self._pipeline.stream(map(self._submit, feeds)))
+
+    @property
+    def on_failure(self) -> FailureHook | None:
+        """Called on a crash, a timeout, a lost link, or a failure to allocate or invoke.
+
+        It may return an error to raise instead.
+        """
+        return self._pipeline.on_failure
+
+    @on_failure.setter
+    def on_failure(self, hook: FailureHook | None) -> None:
+        self._pipeline.on_failure = hook
+
+    @property
+    def output(self) -> str:
+        """What the runtime and its drivers have printed. The middle of a flood is left out."""
+        return self._channel.mailbox.output.read().decode(errors="replace")
+
+    def take_output(self) -> str:
+        """The part of ``output`` that is new since the last call."""
+        return self._channel.mailbox.new_output.take().decode(errors="replace")
+
+    # Helpers.
+
+    def _call(self, verb: str, *arguments: Any, check: Callable[[Any], T], **how: Any) -> T:
+        """``InferencePipeline.call``, once the board has the inputs that were held back."""
+        __tracebackhide__ = True
+        self._tensors.collect_writes()
+        while self._tensors.unsent:
+            write = self._tensors.unsent.popitem()
+            self._pipeline.call("call", "set_tensor", *write, check=replies.nothing, **how)
+        return self._pipeline.call(verb, *arguments, check=check, **how)
+
+    def _forward(self, method: str, *arguments: Any, check: Callable[[Any], T]) -> T:
+        """Call a method of the board's interpreter."""
+        __tracebackhide__ = True
+        return self._call("call", method, *arguments, doing=f"{method}()", check=check)
+
+    def _fetch(self, index: int) -> None:
+        """Read a tensor into the cache, unless it is there."""
+        __tracebackhide__ = True
+        self._pipeline.receive_all()
+        if not self._tensors.knows(index):
+            self._tensors.known[index] = self._forward("get_tensor", index, check=replies.tensor)
+
+    def _details(self, method: str) -> Details:
+        __tracebackhide__ = True
+        self._pipeline.receive_all()
+        if method not in self._tensors.details:
+            self._tensors.details[method] = self._forward(method, check=reply_formats.details)
+        return self._tensors.details[method]
+
+    def _submit(self, feed: Feed) -> PendingInference:
+        """Set these inputs and start an inference, without waiting for its result."""
+        __tracebackhide__ = True
+        self.set_feed(feed)
+        tensors, indices = self._tensors, self._graph.inputs
+        if self._pipeline.on_inference:  # The listener needs the value of every input.
+            for index in indices:
+                if index not in tensors.known:
+                    with suppress(ValueError):  # It is empty, or invoke() will say what is wrong.
+                        self._fetch(index)
+        inputs = self.inputs_set()
+        pending = self._pipeline.submit(tensors.unsent, [inputs.get(n, _UNKNOWN) for n in indices])
+        tensors.unsent.clear()
+        tensors.forget(keep=inputs)
+        return pending
+
+    def _copies(self, outputs: list[Array | None]) -> list[Array]:
+        """Outputs that the caller may change."""
+        __tracebackhide__ = True
+        copies = []
+        for index, output in zip(self._graph.outputs, outputs, strict=True):
+            if output is None:
+                tensor = self._graph.tensors[index]
+                raise ValueError(f"the runtime cannot read {tensor.name!r} ({tensor.type_name})")
+            copies.append(output.copy())
+        return copies
+
+    def _allocate(self) -> None:
+        __tracebackhide__ = True
+        try:
+            inputs, outputs, lost = self._call(
+                "allocate", doing="allocate_tensors()", vital=True, check=reply_formats.allocation
+            )
+        finally:
+            self._forget_layout()
+        self._tensors.allocated(inputs, outputs)
+        self.partitions_lost = max(self.partitions_lost, lost)
+        if self._resized:
+            self._resized = False
+            self._variables_were_reset()
+
+    def _forget_layout(self) -> None:
+        self._pipeline.compiled.clear()
+        self._tensors.unallocated()
+
+    def _variables_were_reset(self) -> None:
+        graphs = self.model.subgraphs
+        if all(op.name not in _NOT_RESET for graph in graphs for op in graph.operators):
+            self._pipeline.fresh = True
+
+    def _run_signature(self, key: str, inputs: dict[str, Any]) -> dict[str, Array]:
+        __tracebackhide__ = True
+        signature, pipeline = self.model.signatures[key], self._pipeline
+        shapes = [getattr(inputs.get(name), "shape", None) for name in signature.inputs]
+        try:
+            outputs, ms, lost = self._call(
+                *("run_signature", key, inputs),
+                doing=f"the signature {key!r}",
+                timeout=pipeline.timeout(key, shapes),
+                vital=True,
+                check=partial(reply_formats.signature, names=set(signature.outputs)),
+            )
+        finally:
+            self._tensors.unallocated()  # A signature resizes and allocates for itself.
+        if pipeline.compiled.get(key) != shapes:
+            pipeline.compiled.pop(None, None)  # It may have resized the first subgraph.
+        self.partitions_lost = max(self.partitions_lost, lost)
+        fresh = pipeline.count(ms, 1, key, shapes)
+        if pipeline.on_inference:
+            given = [np.array(inputs[name]) for name in signature.inputs]
+            got = [outputs[name].copy() for name in signature.outputs]
+            pipeline.on_inference(Inference(key, given, got, fresh))
+        return outputs

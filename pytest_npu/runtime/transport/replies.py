@@ -1,0 +1,68 @@
+"""Checks that a reply has the form that was asked for. Any exception here rejects the board.
+
+Nothing is iterated before it is known to be a list: an array of no bytes can have 2**31 rows.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from pytest_npu.runtime.values import Array
+
+T = TypeVar("T")
+
+
+def require(holds: object, what: str) -> None:
+    if not holds:
+        raise ValueError(f"expected {what}")
+
+
+def of_type(kind: type[T], value: object) -> T:
+    if not isinstance(value, kind):
+        raise ValueError(f"expected {kind.__name__}, not {type(value).__name__}")
+    return value
+
+
+def nothing(value: object) -> None:
+    require(value is None, "nothing")
+
+
+def items(value: object) -> list[Any]:
+    return of_type(list, value)
+
+
+def mapping(value: object) -> dict[Any, Any]:
+    return of_type(dict, value)
+
+
+def tensor(value: object) -> Array:
+    # For a tensor of no dimensions the runtime gives a numpy scalar.
+    require(isinstance(value, np.ndarray | np.generic), "a tensor")
+    return cast("Array", value)
+
+
+def error(value: object) -> tuple[list[str], str]:
+    kinds, message = items(value)
+    return [of_type(str, kind) for kind in items(kinds)], of_type(str, message)
+
+
+def milliseconds(value: object) -> float:
+    time = of_type(float, value)
+    require(0 <= time < math.inf, "a time")
+    return time
+
+
+def inference(value: object, count: int) -> tuple[list[Array | None], float | None]:
+    outputs, elapsed = items(value)
+    require(len(items(outputs)) == count, f"{count} outputs")
+    arrays = [None if output is None else tensor(output) for output in outputs]
+    return arrays, None if elapsed is None else milliseconds(elapsed)
+
+
+def times(value: object, most: int) -> list[float]:
+    array = of_type(np.ndarray, value)
+    require(array.ndim == 1 and 0 < len(array) <= most, f"1 to {most} times")
+    return [milliseconds(time) for time in array.tolist()]
