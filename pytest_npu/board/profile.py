@@ -121,7 +121,7 @@ class Profile(Strict):
     cache_mib: PositiveInt = 256
     timeouts: Timeouts = Timeouts()
     lab: LabSpec = LabSpec()
-    #: ``module:name`` of the simulator's ``BoardProvider``. A profile that has one is labelled SIMULATED.
+    #: ``module:name`` of the simulator's provider. A profile that has one is labelled SIMULATED.
     simulator: Name | None = None
     simulator_options: dict[str, Any] = Field(default_factory=dict)
 
