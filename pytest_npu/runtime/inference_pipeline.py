@@ -12,6 +12,7 @@ import numpy as np
 
 from pytest_npu.agent.codec import pack, pack_value
 from pytest_npu.agent.frames import MAX_BODY
+from pytest_npu.model import Subgraph
 from pytest_npu.runtime.executor import Feed
 from pytest_npu.runtime.transport import replies
 from pytest_npu.runtime.transport.model_channel import ModelChannel
@@ -25,13 +26,14 @@ FailureHook = Callable[[BaseException], BaseException | None]
 #: How far ``stream`` sends ahead of its results.
 _SAMPLES_AHEAD = 256
 _BYTES_AHEAD = 4 << 20
+_UNKNOWN = np.empty(0)
 
 
 @dataclass
 class PendingInference:
     """An inference that was sent to the board. It is done once it has outputs or an error."""
 
-    inputs: list[Array]
+    inputs: Feed
     outputs: Outputs | None = None
     error: BaseException | None = None
 
@@ -44,13 +46,10 @@ class InferencePipeline:
     """
 
     def __init__(
-        self,
-        channel: ModelChannel,
-        output_count: int,
-        on_idle: Callable[[Outputs | None], None],
+        self, channel: ModelChannel, graph: Subgraph, on_idle: Callable[[Outputs | None], None]
     ) -> None:
-        self._channel, self._on_idle = channel, on_idle
-        self._check_inference = partial(replies.inference, count=output_count)
+        self._channel, self._graph, self._on_idle = channel, graph, on_idle
+        self._check_inference = partial(replies.inference, count=len(graph.outputs))
         self._pending: deque[PendingInference] = deque()
         self.invocations = 0
         self.first_ms: float | None = None
@@ -108,7 +107,7 @@ class InferencePipeline:
                 raise self._failure(error) from None
             raise
 
-    def submit(self, changed: Feed, inputs: list[Array]) -> PendingInference:
+    def submit(self, changed: Feed, inputs: Feed) -> PendingInference:
         """Send the inputs that changed and start an inference. ``inputs`` is for the listener."""
         channel = self._channel
         channel.send(pack(channel.number, ("invoke", tuple(changed)), list(changed.values())))
@@ -141,7 +140,7 @@ class InferencePipeline:
                 break
             inference = waiting.popleft()
             outputs = self.wait(inference)
-            size = sum(array.nbytes for array in (*inference.inputs, *outputs) if array is not None)
+            size = sum(a.nbytes for a in (*inference.inputs.values(), *outputs) if a is not None)
             window = max(2, min(_SAMPLES_AHEAD, _BYTES_AHEAD // (size + 1)))
             yield outputs
         if problem and not isinstance(problem, StopIteration):
@@ -169,8 +168,9 @@ class InferencePipeline:
             return []
         inference, fresh = self._finish(outputs), self.count(ms)
         if self.on_inference:
-            got = [np.empty(0) if output is None else output for output in outputs]
-            self.on_inference(Inference(None, inference.inputs, got, fresh))
+            given = [inference.inputs.get(index, _UNKNOWN) for index in self._graph.inputs]
+            got = [_UNKNOWN if output is None else output for output in outputs]
+            self.on_inference(Inference(None, given, got, fresh))
         return outputs
 
     def _finish(self, outputs: Outputs | None) -> PendingInference:

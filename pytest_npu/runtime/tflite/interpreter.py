@@ -34,7 +34,6 @@ T = TypeVar("T")
 _TIMING_SECONDS = 2.0
 #: Operators whose state TFLite keeps when it resets variable tensors.
 _NOT_RESET = ("ASSIGN_VARIABLE", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL")
-_UNKNOWN = np.empty(0)
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ class RemoteInterpreter(Executor):
         self.nodes = nodes
         self._channel, self._graph, self._resized = channel, model.subgraphs[0], False
         self._tensors = TensorCache(self._graph.outputs)
-        self._pipeline = InferencePipeline(channel, len(self._graph.outputs), self._tensors.invoked)
+        self._pipeline = InferencePipeline(channel, self._graph, self._tensors.invoked)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} of {self.model.name}{', closed' if self.closed else ''}>"
@@ -309,16 +308,16 @@ class RemoteInterpreter(Executor):
         """Set these inputs and start an inference, without waiting for its result."""
         __tracebackhide__ = True
         self.set_feed(feed)
-        tensors, indices = self._tensors, self._graph.inputs
+        tensors = self._tensors
         if self._pipeline.on_inference:  # The listener needs the value of every input.
-            for index in indices:
+            for index in self._graph.inputs:
                 if index not in tensors.known:
                     with suppress(ValueError):  # It is empty, or invoke() will say what is wrong.
                         self._fetch(index)
         inputs = self.inputs_set()
-        pending = self._pipeline.submit(tensors.unsent, [inputs.get(n, _UNKNOWN) for n in indices])
+        pending = self._pipeline.submit(tensors.unsent, inputs)
         tensors.unsent.clear()
-        tensors.forget(keep=inputs)
+        tensors.forget(keep=inputs.copy())
         return pending
 
     def _copies(self, outputs: list[Array | None]) -> list[Array]:
