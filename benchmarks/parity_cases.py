@@ -11,7 +11,7 @@ from pathlib import Path
 from fixtures.parity import bad_op, damaged, layers
 from pytest_npu.errors import CheckFailed
 from pytest_npu.model import Model
-from pytest_npu.model.edit import repair
+from pytest_npu.model.tflite.edit import repair
 from pytest_npu.stacks import compiler_of
 
 BOARDS = ("sim-imx95", "sim-imx95-bsp6.12", "sim-imx93", "sim-imx8mp")

@@ -58,7 +58,7 @@ def test_samples(npu_interpreter):
 def test_operators(npu_interpreter):
     import numpy as np
 
-    from pytest_npu.model.build import GraphBuilder
+    from pytest_npu.model.tflite.build import GraphBuilder
 
     graph = GraphBuilder()
     first = last = graph.input((1, 16), "int8", scale=0.1)

@@ -18,8 +18,8 @@ from numpy.typing import NDArray
 from pytest_npu.conformance.recipes import PER_CHANNEL, RECIPES, Draft, Span
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Model, Operator, Subgraph, Tensor
-from pytest_npu.model.edit import cut_operators, repair
-from pytest_npu.model.quantize import quantize
+from pytest_npu.model.tflite.edit import cut_operators, repair
+from pytest_npu.model.tflite.quantize import quantize
 from pytest_npu.stacks import compiler_of
 from pytest_npu.text import printable, suggest
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from pytest_npu.model.build import GraphBuilder
-from pytest_npu.model.probe import random_weights
+from pytest_npu.model.tflite.build import GraphBuilder
+from pytest_npu.model.tflite.probe import random_weights
 
 Shape = tuple[int, ...]
 Span = tuple[float, float]

@@ -11,7 +11,7 @@ from pytest_npu.diagnosis import is_proof, most_relevant, rank
 from pytest_npu.errors import BoardError, CheckFailed, ConverterError, NpuError
 from pytest_npu.findings import Finding, describe
 from pytest_npu.model import Model
-from pytest_npu.model.probe import probe_model
+from pytest_npu.model.tflite.probe import probe_model
 from pytest_npu.runtime import Agent, RemoteInterpreter
 from pytest_npu.session.board import Board
 from pytest_npu.session.loading import plan_for_npu

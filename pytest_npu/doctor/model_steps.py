@@ -17,7 +17,7 @@ from pytest_npu.doctor.result import Step
 from pytest_npu.errors import BoardError, CheckFailed, ConverterError, ModelError
 from pytest_npu.findings import Finding
 from pytest_npu.model import Model
-from pytest_npu.model.probe import probe_model
+from pytest_npu.model.tflite.probe import probe_model
 from pytest_npu.session.board import Board
 from pytest_npu.session.npu_model import NpuModel
 from pytest_npu.stacks import compiler_of

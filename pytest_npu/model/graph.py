@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import Flag, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pytest_npu.errors import ModelError
-from pytest_npu.model.macs import count_macs
 
 _DTYPES: dict[str, np.dtype[Any]] = {
     name: np.dtype(name.lower())
@@ -26,11 +26,14 @@ _DTYPES: dict[str, np.dtype[Any]] = {
 
 @dataclass(frozen=True, eq=False)
 class Tensor:
+    """An input, a constant or an operator's result. ``index`` is its place in its subgraph."""
+
     index: int
     name: str
     shape: tuple[int, ...]
     #: ``shape``, with -1 for each dimension that may be resized.
     shape_signature: tuple[int, ...]
+    #: numpy's name for the type in upper case, such as ``INT8``, or else the format's own name.
     type_name: str
     #: Empty when not quantized; one for each channel along ``quantized_dimension``, or just one.
     scales: tuple[float, ...]
@@ -51,6 +54,24 @@ class Tensor:
         return len(self.data) > 0 and not self.is_variable
 
     @property
+    def is_float(self) -> bool:
+        return self.type_name.startswith(("FLOAT", "COMPLEX"))
+
+    @property
+    def is_quantized(self) -> bool:
+        return bool(self.scales) and self.scales[0] > 0 and "INT" in self.type_name
+
+    @property
+    def is_padded(self) -> bool:
+        """Whether its name says that a converter added channels to it."""
+        return self.name.endswith("/pad")
+
+    @property
+    def original_name(self) -> str:
+        """Its name without what a converter appends when it pads or retypes a tensor."""
+        return self.name.removesuffix("/pad").removesuffix("_int8")
+
+    @property
     def size(self) -> int:
         """The number of elements; an unknown dimension counts as 1."""
         return math.prod(1 if length < 0 else length for length in self.shape)
@@ -68,8 +89,56 @@ class Tensor:
         return np.frombuffer(self.data, dtype, self.size).reshape(self.shape)
 
 
+class Trait(Flag):
+    """What an operator does. The checks ask for traits, since names differ between formats."""
+
+    #: Copies, rearranges or retypes values, and computes nothing from them.
+    MOVES_VALUES = auto()
+    #: Changes a tensor's shape and none of its bytes.
+    RESHAPES = auto()
+    TRANSPOSES = auto()
+    #: Pads with a constant.
+    PADS = auto()
+    SLICES = auto()
+    CONCATENATES = auto()
+    QUANTIZES = auto()
+    DEQUANTIZES = auto()
+    #: Does nothing if its output has the shape and type of its first input, like a resize.
+    MAY_DO_NOTHING = auto()
+    #: A convolution, matrix product or average. A converter may rewrite one as another.
+    WEIGHTED_SUM = auto()
+    #: An element-wise minimum or maximum.
+    CLAMPS = auto()
+    #: Flattens large values, like softmax, and so may hide an error in its input.
+    SQUASHES = auto()
+    #: Picks some of its values, like top-k, so a tiny error may change the result entirely.
+    SELECTS = auto()
+    #: Its outputs are a detector's boxes, classes, scores and count.
+    LISTS_DETECTIONS = auto()
+    #: Reads its input's shape and not its values.
+    READS_SHAPE = auto()
+    OPENS_VARIABLE = auto()
+    READS_VARIABLE = auto()
+    WRITES_VARIABLE = auto()
+    RANDOM = auto()
+    #: Runs its subgraphs in the first inference only.
+    RUNS_ONCE = auto()
+    #: The CPU's kernel gives zeros, and no error, if an input has a scale for each channel.
+    NO_PER_CHANNEL_KERNEL = auto()
+
+
+class Lookup(NamedTuple):
+    """The tensors of an operator that picks entries from ``table`` along ``axis``."""
+
+    table: int
+    indices: int
+    axis: int
+
+
 @dataclass(frozen=True, eq=False)
 class Operator:
+    """One node of a subgraph. ``index`` is its place in the order in which they run."""
+
     subgraph: int
     index: int
     #: A builtin's name, such as ``CONV_2D``, or the code of a custom operator.
@@ -83,6 +152,16 @@ class Operator:
     custom_options: bytes = field(repr=False)
     #: The subgraphs that it runs.
     calls: tuple[int, ...]
+    traits: Trait = Trait(0)  # noqa: RUF009
+    #: Multiply-accumulates in one run, at the shapes in the file.
+    macs: int = 0
+    #: The input tensors whose values decide the shape of its result.
+    shape_inputs: tuple[int, ...] = ()
+    lookup: Lookup | None = None
+
+    def has(self, traits: Trait) -> bool:
+        """Whether it has any of these traits."""
+        return bool(self.traits & traits)
 
 
 @dataclass(frozen=True)
@@ -96,6 +175,8 @@ class Signature:
 
 @dataclass(frozen=True, eq=False)
 class Subgraph:
+    """A model's main graph, another entry point, or the body of a loop or branch."""
+
     index: int
     name: str
     tensors: tuple[Tensor, ...] = field(repr=False)
@@ -153,4 +234,4 @@ class Subgraph:
 
     def macs(self, op: Operator | int) -> int:
         """Multiply-accumulates in one run of an operator, at the shapes in the file."""
-        return count_macs(op if isinstance(op, Operator) else self.operators[op], self.tensors)
+        return (op if isinstance(op, Operator) else self.operators[op]).macs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import pkgutil
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,13 +12,16 @@ from pathlib import Path
 
 from pytest_npu.errors import ModelError, UsageError
 from pytest_npu.files import LFS_MARK, LFS_POINTER, MIB, read_bytes
-from pytest_npu.model.flatbuffer import Damaged
-from pytest_npu.model.graph import Signature, Subgraph
+from pytest_npu.model.format import ModelFormat
+from pytest_npu.model.graph import Signature, Subgraph, Trait
 from pytest_npu.text import printable
 
 MAX_MODEL_BYTES = 1024 * MIB
 
-#: What gets saved under a model's name, by how the file starts.
+#: How each format's files start, and where its ``ModelFormat`` is. It is imported when needed,
+#: because that is slow and because the checks must not depend on it.
+_FORMATS = {rb"....TFL3": "pytest_npu.model.tflite.format:FORMAT"}
+#: Files that people mistake for a model, by how they start.
 _LOOKALIKES = {
     rb"(\xef\xbb\xbf)?" + LFS_MARK.encode(): LFS_POINTER,
     rb"(\.\./)*\.git/annex/|/annex/objects/": "a git-annex pointer; run `git annex get`",
@@ -30,12 +34,12 @@ _LOOKALIKES = {
     rb"(?i)\s*<(!doctype|html)": "a web page; download the raw file",
 }
 #: Random numbers count, since the generator goes on from one inference to the next.
-_STATEFUL = {"ASSIGN_VARIABLE", "RANDOM_UNIFORM", "RANDOM_STANDARD_NORMAL", "MULTINOMIAL"}
+_STATEFUL = Trait.WRITES_VARIABLE | Trait.RANDOM
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """The bytes of a ``.tflite`` file, and the graph in them."""
+    """The bytes of a model file, and the graph in them."""
 
     data: bytes = field(repr=False)
     #: What messages call it.
@@ -53,9 +57,6 @@ class Model:
         name: str | None = None,
     ) -> Model:
         """Read a path or bytes, or raise ``ModelError``. A ``Model`` is only renamed."""
-        # Importing the schema is slow, and code that only names these types should not wait.
-        from pytest_npu.model.reader import read
-
         if isinstance(source, Model):
             return source if name in (None, source.name) else replace(source, name=str(name))
         if isinstance(source, bytes | bytearray | memoryview):
@@ -69,13 +70,15 @@ class Model:
         else:
             raise ModelError(f"a model is a path or bytes, not {type(source).__name__}")
         name = name or (str(path) if path else f"<{len(data)} bytes>")
-        if problem := _not_a_model(data):
-            raise _error(f"model {name} {problem}")
         try:
-            contents = read(data)
-        except Damaged as error:
-            raise _error(f"model {name} {error.verdict}: {error}") from None
-        return cls(data, name, path and path.absolute(), **vars(contents))
+            model = _format_of(data, name).read(data, name)
+        except ModelError as error:
+            raise _error(str(error)) from None
+        return replace(model, path=path and path.absolute())
+
+    @cached_property
+    def format(self) -> ModelFormat[Model]:
+        return _format_of(self.data, self.name)
 
     @cached_property
     def sha256(self) -> str:
@@ -101,8 +104,9 @@ class Model:
         """Whether one inference can change the result of the next."""
         entries = (entry.subgraph for entry in self.signatures.values())
         # A variable that is only set once, at the start, is a constant.
-        graphs = [self.subgraphs[n] for n in self.called_from(0, *entries, without="CALL_ONCE")]
-        return any(op.name in _STATEFUL for graph in graphs for op in graph.operators) or any(
+        once = (op.name for g in self.subgraphs for op in g.operators if op.has(Trait.RUNS_ONCE))
+        graphs = [self.subgraphs[n] for n in self.called_from(0, *entries, without=next(once, ""))]
+        return any(op.has(_STATEFUL) for graph in graphs for op in graph.operators) or any(
             tensor.is_variable for graph in graphs for tensor in graph.tensors
         )
 
@@ -120,16 +124,20 @@ def _error(message: str) -> ModelError:
     return ModelError(printable(message).replace("\n", "\\n"))
 
 
-def _not_a_model(data: bytes) -> str:
-    if not data:
-        return "is empty"
+def _format_of(data: bytes, name: str) -> ModelFormat[Model]:
     if len(data) > MAX_MODEL_BYTES:
-        return f"is larger than the limit of {MAX_MODEL_BYTES // MIB} MiB"
-    if data[4:8] == b"TFL3":
-        return ""
+        raise ModelError(f"model {name} is larger than the limit of {MAX_MODEL_BYTES // MIB} MiB")
+    for start, where in _FORMATS.items():
+        if re.match(start, data[:256], re.DOTALL):
+            found: ModelFormat[Model] = pkgutil.resolve_name(where)
+            return found
+    raise ModelError(f"model {name} {_why_not_a_model(data)}")
+
+
+def _why_not_a_model(data: bytes) -> str:
     for start, what in _LOOKALIKES.items():
         if re.match(start, data[:256], re.DOTALL):
             return f"is not a TFLite model: it is {what}"
     if len(data) < 8:
-        return f"is truncated: it ends at byte {len(data)}"
+        return f"is truncated: it ends at byte {len(data)}" if data else "is empty"
     return "is not a TFLite model: it lacks the mark TFL3 at byte 4"

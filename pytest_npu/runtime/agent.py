@@ -16,7 +16,7 @@ from pytest_npu.agent.codec import pack_value
 from pytest_npu.board.shell import LocalLink
 from pytest_npu.errors import BoardError
 from pytest_npu.files import MIB
-from pytest_npu.model.edit import repair
+from pytest_npu.model.tflite.edit import repair
 from pytest_npu.runtime.tflite import reply_formats
 from pytest_npu.runtime.tflite.interpreter import RemoteInterpreter
 from pytest_npu.runtime.transport import replies

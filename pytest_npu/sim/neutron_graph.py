@@ -16,7 +16,7 @@ from flatbuffers import flexbuffers
 
 from pytest_npu.errors import ModelError
 from pytest_npu.model import Model, Operator, Subgraph
-from pytest_npu.model.edit import cut, pack, repair, unpack
+from pytest_npu.model.tflite.edit import cut, pack, repair, unpack
 from pytest_npu.sim.hardware import MICROCODE
 from pytest_npu.sim.onboard.formats import MICROCODE_HEADER, MICROCODE_MARK, STAND_IN_MARK
 

@@ -7,7 +7,7 @@ from collections import Counter
 
 from pytest_npu.errors import ModelError
 from pytest_npu.model import Model, Operator, Subgraph
-from pytest_npu.model.edit import cut, repair
+from pytest_npu.model.tflite.edit import cut, repair
 from pytest_npu.sim.onboard.formats import pack_program, program_name
 from pytest_npu.sim.onboard.kernel import PROGRAMS, Kernel
 

@@ -13,7 +13,7 @@ from fixtures.sketch import measured, partition, sketch
 from pytest_npu.checks.delegation import partitions
 from pytest_npu.errors import BoardError, LinkLost
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
+from pytest_npu.model.tflite.build import GraphBuilder
 
 CHAIN = sketch("a = FULLY_CONNECTED(x); b = TANH(a); c:4 = FULLY_CONNECTED(b); d:4 = SOFTMAX(c)")
 LOG = "INFO: NeutronDelegate delegate: {} nodes delegated out of {} nodes with {} partitions.\n"

@@ -13,7 +13,7 @@ from fixtures.sketch import MICROCODE, measured, partition, sketch
 from pytest_npu.checks.delegation import judge_delegation, measure_delegation, resolve_source
 from pytest_npu.errors import ModelError
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
+from pytest_npu.model.tflite.build import GraphBuilder
 from pytest_npu.sim import converter as stand_in
 from pytest_npu.stacks import get_stack
 

@@ -9,7 +9,7 @@ from pytest_npu.board.catalog import load_profile
 from pytest_npu.board.profile import ConverterSpec
 from pytest_npu.errors import ModelError
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
+from pytest_npu.model.tflite.build import GraphBuilder
 from pytest_npu.stacks import get_stack
 from pytest_npu.stacks.convert import convert
 

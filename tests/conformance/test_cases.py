@@ -13,7 +13,7 @@ from pytest_npu.conformance.cases import _pairwise, choose_cases, generated_case
 from pytest_npu.conformance.recipes import RECIPES
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
+from pytest_npu.model.tflite.build import GraphBuilder
 from pytest_npu.stacks import compiler_of
 
 VELA = """

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from fixtures.sim import DIGITS
-from pytest_npu.model.build import GraphBuilder
+from pytest_npu.model.tflite.build import GraphBuilder
 
 DEPTHWISE = "DEPTHWISE_CONV_2D"
 

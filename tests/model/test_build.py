@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 
 from pytest_npu.errors import UsageError
-from pytest_npu.model.build import GraphBuilder
-from pytest_npu.model.edit import expose
-from pytest_npu.model.probe import probe_model, random_weights
-from pytest_npu.model.quantize import quantize
+from pytest_npu.model.tflite.build import GraphBuilder
+from pytest_npu.model.tflite.edit import expose
+from pytest_npu.model.tflite.probe import probe_model, random_weights
+from pytest_npu.model.tflite.quantize import quantize
 
 
 def small_network():

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 
 from pytest_npu.errors import ModelError
 from pytest_npu.model import Model
-from pytest_npu.model.edit import (
+from pytest_npu.model.tflite.edit import (
     cut,
     cut_operators,
     expose,
@@ -19,7 +19,7 @@ from pytest_npu.model.edit import (
     repair,
     unpack,
 )
-from pytest_npu.model.probe import probe_model
+from pytest_npu.model.tflite.probe import probe_model
 
 
 @pytest.fixture

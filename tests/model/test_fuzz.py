@@ -12,10 +12,10 @@ import pytest
 
 from pytest_npu.errors import ModelError
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
-from pytest_npu.model.edit import cut, cut_operators, expose, pack, promote, repair, unpack
-from pytest_npu.model.probe import probe_model
-from pytest_npu.model.splice import Splice
+from pytest_npu.model.tflite.build import GraphBuilder
+from pytest_npu.model.tflite.edit import cut, cut_operators, expose, pack, promote, repair, unpack
+from pytest_npu.model.tflite.probe import probe_model
+from pytest_npu.model.tflite.splice import Splice
 
 EDGES = [0, 1, 4, 0x7F, 0xFFFF, 0x7FFF_FFFF, 0x8000_0000, 0xFFFF_FFFC, 0xFFFF_FFFF]
 

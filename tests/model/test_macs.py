@@ -1,7 +1,7 @@
 import pytest
 
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
+from pytest_npu.model.tflite.build import GraphBuilder
 
 
 def macs(kind, inputs, output, **options):

@@ -5,11 +5,12 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 
 from pytest_npu.errors import ModelError
-from pytest_npu.model import Model, flatbuffer
-from pytest_npu.model.build import GraphBuilder
-from pytest_npu.model.edit import pack, repair, unpack
+from pytest_npu.model import Model
 from pytest_npu.model.model import MAX_MODEL_BYTES
-from pytest_npu.model.probe import probe_model
+from pytest_npu.model.tflite import flatbuffer
+from pytest_npu.model.tflite.build import GraphBuilder
+from pytest_npu.model.tflite.edit import pack, repair, unpack
+from pytest_npu.model.tflite.probe import probe_model
 
 
 def refusal(source):

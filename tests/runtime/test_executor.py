@@ -4,7 +4,7 @@ import pytest
 from fixtures.agent import doubler, opened
 from fixtures.executor import FakeExecutor
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
+from pytest_npu.model.tflite.build import GraphBuilder
 from pytest_npu.runtime import LoadOptions
 from pytest_npu.runtime.executor import open_on_host
 

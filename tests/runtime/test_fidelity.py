@@ -12,8 +12,8 @@ from ai_edge_litert.interpreter import Interpreter
 from fixtures.agent import BOARD_PYTHON, HERE, doubler, start, tour
 from pytest_npu.errors import BoardError
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
-from pytest_npu.model.edit import pack, unpack
+from pytest_npu.model.tflite.build import GraphBuilder
+from pytest_npu.model.tflite.edit import pack, unpack
 from pytest_npu.runtime import RemoteInterpreter
 
 

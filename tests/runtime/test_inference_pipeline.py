@@ -7,7 +7,7 @@ import pytest
 from fixtures.agent import doubler, opened
 from pytest_npu.errors import RuntimeCrash, UsageError
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
+from pytest_npu.model.tflite.build import GraphBuilder
 from pytest_npu.runtime import LoadOptions
 from pytest_npu.runtime.transport.model_channel import ModelChannel
 
@@ -138,7 +138,7 @@ def test_the_hook_sees_signatures_in_the_models_order(agent, public_model):
 
 @pytest.mark.parametrize("name", ["okay_nabu_v2", "mnist_lstm_int8"])
 def test_reset_state_starts_again(agent, public_model, name):
-    from pytest_npu.model.edit import expose
+    from pytest_npu.model.tflite.edit import expose
 
     model = Model.load(public_model(name))
     graph, seen = model.subgraphs[0], []

@@ -11,7 +11,7 @@ from fixtures.agent import doubler, opened, running, start
 from fixtures.processes import eventually
 from pytest_npu.agent import codec
 from pytest_npu.errors import BoardError, BoardTimeout, LinkLost, RuntimeCrash, UsageError
-from pytest_npu.model.build import GraphBuilder
+from pytest_npu.model.tflite.build import GraphBuilder
 from pytest_npu.runtime import LoadOptions, host_agent
 from pytest_npu.runtime.transport.connection import MAX_OUTPUT
 from pytest_npu.runtime.transport.model_channel import ReplyTimeouts

@@ -10,7 +10,7 @@ from pytest_npu.board.catalog import load_profile
 from pytest_npu.board.control import Request
 from pytest_npu.doctor import Examination, Step, examine
 from pytest_npu.doctor.support import redact
-from pytest_npu.model.probe import probe_model
+from pytest_npu.model.tflite.probe import probe_model
 from pytest_npu.session.connect import open_board
 from pytest_npu.stacks import get_stack
 from pytest_npu.stacks.convert import convert

@@ -9,7 +9,7 @@ from fixtures.parity import sim_board
 from fixtures.sim import DIGITS, YOLO, sample
 from pytest_npu import BoardError, NpuBoard
 from pytest_npu.model import Model
-from pytest_npu.model.edit import pack, unpack
+from pytest_npu.model.tflite.edit import pack, unpack
 from pytest_npu.session.entry import entry_of
 from pytest_npu.session.requirements import caveats
 

@@ -9,9 +9,9 @@ import pytest
 from fixtures.sim import DIGITS, YOLO, on_npu, sample, simulated
 from pytest_npu.board.catalog import load_profile
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
-from pytest_npu.model.edit import repair
-from pytest_npu.model.quantize import quantize
+from pytest_npu.model.tflite.build import GraphBuilder
+from pytest_npu.model.tflite.edit import repair
+from pytest_npu.model.tflite.quantize import quantize
 from pytest_npu.sim import converter
 from pytest_npu.stacks.convert import convert as convert_for
 from pytest_npu.stacks.ethos_u import EthosU

@@ -5,8 +5,8 @@ import pytest
 
 from fixtures.sim import DIGITS, on_npu, sample, simulated
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
-from pytest_npu.model.edit import cut_operators
+from pytest_npu.model.tflite.build import GraphBuilder
+from pytest_npu.model.tflite.edit import cut_operators
 
 CPU = {"delegate": None, "kernels": "builtin"}
 

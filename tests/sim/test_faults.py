@@ -7,7 +7,7 @@ from fixtures.sim import DIGITS, YOLO, local_interpreter, on_npu, sample, simula
 from pytest_npu.diagnosis import diagnose
 from pytest_npu.errors import BoardTimeout, LinkLost, NpuError, RuntimeCrash, UsageError
 from pytest_npu.model import Model
-from pytest_npu.model.edit import cut_operators
+from pytest_npu.model.tflite.edit import cut_operators
 from pytest_npu.runtime import Agent, LoadOptions
 from pytest_npu.sim.faults import parse_faults
 

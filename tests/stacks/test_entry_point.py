@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from fixtures.sketch import sketch
-from pytest_npu.model.probe import probe_model
+from pytest_npu.model.tflite.probe import probe_model
 
 STACK = """
 from pytest_npu.stacks import Compiler, Stack

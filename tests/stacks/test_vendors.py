@@ -7,7 +7,7 @@ from fixtures.sketch import sketch
 from pytest_npu.board.catalog import load_profile
 from pytest_npu.board.info import BoardInfo
 from pytest_npu.model import Model
-from pytest_npu.model.probe import probe_model
+from pytest_npu.model.tflite.probe import probe_model
 from pytest_npu.stacks import Compiler, compiler_of, get_stack
 from pytest_npu.stacks.kernel import interrupt_counts, shows_work
 

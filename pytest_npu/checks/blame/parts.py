@@ -15,7 +15,7 @@ from pytest_npu.checks.parity.verdict import Verdict
 from pytest_npu.checks.parity_options import ParityOptions
 from pytest_npu.checks.subject import Subject
 from pytest_npu.model import Model
-from pytest_npu.model.edit import cut_operators, repair
+from pytest_npu.model.tflite.edit import cut_operators, repair
 
 
 @dataclass(frozen=True)

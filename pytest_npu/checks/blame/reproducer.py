@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from importlib import resources
 from pathlib import Path
 
 import numpy as np
@@ -58,7 +57,7 @@ def _write(folder: Path, trial: Trial, plain: Model, limit: float | None = None)
         "outputs": list(port.target.outputs),
         "limits": [_limit(trial, ours.index, limit) for ours, _ in pairs],
     }
-    script = resources.files(__package__).joinpath("run.py.txt").read_bytes()
+    script = plain.format.reproducer_script.read_bytes()
     try:
         write_atomically(folder / "model.tflite", plain.data)
         write_atomically(folder / ran, port.model.data if ran != "model.tflite" else plain.data)

@@ -24,7 +24,7 @@ from pytest_npu.checks.parity_options import check_options
 from pytest_npu.checks.subject import Subject
 from pytest_npu.errors import ModelError, UsageError
 from pytest_npu.findings import describe
-from pytest_npu.model.edit import promote
+from pytest_npu.model.tflite.edit import promote
 
 if TYPE_CHECKING:
     from pytest_npu.model import Model, Subgraph

@@ -72,7 +72,7 @@ def from_graph(model: Model, nodes: Nodes, probe: Probe | None) -> Claims:
 
 
 def _probe(model: Model, index: int, probe: Probe | None) -> Nodes | str:
-    from pytest_npu.model.edit import promote
+    from pytest_npu.model.tflite.edit import promote
 
     try:
         nodes = probe(promote(model, index)) if probe else None

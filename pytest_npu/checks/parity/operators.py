@@ -26,7 +26,7 @@ from pytest_npu.checks.parity.watch import Survey, Watch
 from pytest_npu.checks.subject import Subject
 from pytest_npu.files import MIB
 from pytest_npu.model import Model, Operator, Subgraph
-from pytest_npu.model.edit import pack, promote, unpack
+from pytest_npu.model.tflite.edit import pack, promote, unpack
 
 #: Two correct kernels may each be a step from the exact result, on opposite sides.
 STEPS = 2

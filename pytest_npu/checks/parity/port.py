@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal
 from pytest_npu.checks.parity.values import Array, Sample, Values, adapt
 from pytest_npu.errors import ModelError
 from pytest_npu.model import Model, Subgraph, Tensor
-from pytest_npu.model.edit import expose
+from pytest_npu.model.tflite.edit import expose
 
 if TYPE_CHECKING:
     from pytest_npu.runtime import RemoteInterpreter

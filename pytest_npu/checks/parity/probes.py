@@ -14,7 +14,7 @@ from pytest_npu.checks.parity.values import Sample, Values
 from pytest_npu.checks.subject import Subject
 from pytest_npu.errors import BoardTimeout, ConverterError, LinkLost
 from pytest_npu.model import Model, Subgraph
-from pytest_npu.model.edit import expose
+from pytest_npu.model.tflite.edit import expose
 from pytest_npu.stacks import compiler_of
 from pytest_npu.text import count
 

@@ -20,7 +20,7 @@ from pytest_npu.checks.parity_options import REFERENCES, ParityOptions
 from pytest_npu.checks.subject import Subject
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Model
-from pytest_npu.model.edit import expose, repair
+from pytest_npu.model.tflite.edit import expose, repair
 from pytest_npu.runtime import LoadOptions, RemoteInterpreter, host_agent
 from pytest_npu.runtime.values import Kernels
 

@@ -14,8 +14,8 @@ from pytest_npu.checks.blame import blame, blame_for
 from pytest_npu.checks.parity import compare, operators, verdict
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
-from pytest_npu.model.edit import pack, unpack
+from pytest_npu.model.tflite.build import GraphBuilder
+from pytest_npu.model.tflite.edit import pack, unpack
 
 MODEL = Model.load(DIGITS)
 OPS = MODEL.subgraphs[0].operators

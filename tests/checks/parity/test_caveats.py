@@ -15,8 +15,8 @@ from pytest_npu.checks.blame import compare_and_blame
 from pytest_npu.checks.parity import InferenceAudit, Parity, compare, gauge
 from pytest_npu.checks.parity.result import combine
 from pytest_npu.errors import ConverterError
-from pytest_npu.model.build import GraphBuilder
-from pytest_npu.model.edit import pack, unpack
+from pytest_npu.model.tflite.build import GraphBuilder
+from pytest_npu.model.tflite.edit import pack, unpack
 
 
 def refusing(subject, error):

@@ -13,7 +13,7 @@ from pytest_npu.checks.parity import boxes, compare, tasks, trial
 from pytest_npu.checks.parity.values import Sample, fingerprint, real
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
+from pytest_npu.model.tflite.build import GraphBuilder
 
 GRAPH = Model.load(DIGITS).subgraphs[0]
 N = 12

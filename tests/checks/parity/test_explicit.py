@@ -10,8 +10,8 @@ from fixtures.sim import DIGITS
 from pytest_npu.checks.parity import compare
 from pytest_npu.checks.parity_options import check_options
 from pytest_npu.errors import UsageError
-from pytest_npu.model.build import GraphBuilder
-from pytest_npu.model.quantize import quantize
+from pytest_npu.model.tflite.build import GraphBuilder
+from pytest_npu.model.tflite.quantize import quantize
 
 
 def two_heads():

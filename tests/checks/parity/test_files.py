@@ -6,7 +6,7 @@ from PIL import Image
 
 from pytest_npu.checks.parity import cache, generate, sources
 from pytest_npu.errors import UsageError
-from pytest_npu.model.build import GraphBuilder
+from pytest_npu.model.tflite.build import GraphBuilder
 
 RAMP = np.arange(256, dtype=np.uint8).reshape(16, 16)
 DEEP = {

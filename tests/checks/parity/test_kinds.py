@@ -12,8 +12,8 @@ from fixtures.sim import DIGITS, YOLO
 from pytest_npu.checks.parity import boxes, compare
 from pytest_npu.checks.parity.values import adapt
 from pytest_npu.model import Model
-from pytest_npu.model.build import GraphBuilder
-from pytest_npu.model.quantize import quantize
+from pytest_npu.model.tflite.build import GraphBuilder
+from pytest_npu.model.tflite.quantize import quantize
 from pytest_npu.sim import converter
 
 CONVERTING = "sim-imx95-bsp6.12"

@@ -9,7 +9,7 @@ from fixtures.parity import tampered
 from fixtures.sim import DIGITS
 from pytest_npu.checks.parity import compare
 from pytest_npu.errors import UsageError
-from pytest_npu.model.build import GraphBuilder
+from pytest_npu.model.tflite.build import GraphBuilder
 
 
 def test_a_blank_output_fails_on_one_input_whatever_the_limit(load, digits):

@@ -6,9 +6,9 @@ from ai_edge_litert import schema_py_generated as schema
 
 from fixtures.parity import audited, joined
 from pytest_npu.errors import UsageError
-from pytest_npu.model.build import GraphBuilder
-from pytest_npu.model.edit import pack
-from pytest_npu.model.quantize import quantize
+from pytest_npu.model.tflite.build import GraphBuilder
+from pytest_npu.model.tflite.edit import pack
+from pytest_npu.model.tflite.quantize import quantize
 
 WIDTH = 16
 STEPS = np.random.default_rng(0).normal(size=(200, 1, WIDTH)).astype(np.float32)

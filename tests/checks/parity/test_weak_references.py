@@ -8,7 +8,7 @@ from fixtures.sim import DIGITS
 from pytest_npu.checks.blame import blame
 from pytest_npu.checks.parity import compare, reference
 from pytest_npu.checks.parity.twins import twin_model
-from pytest_npu.model.build import GraphBuilder
+from pytest_npu.model.tflite.build import GraphBuilder
 
 RNG = np.random.default_rng(0)
 WEIGHTS = RNG.integers(-127, 128, (32, 16), np.int8)

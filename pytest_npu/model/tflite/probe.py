@@ -8,9 +8,9 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
-from pytest_npu.model.build import GraphBuilder
 from pytest_npu.model.model import Model
-from pytest_npu.model.quantize import quantize
+from pytest_npu.model.tflite.build import GraphBuilder
+from pytest_npu.model.tflite.quantize import quantize
 
 _IMAGE = (1, 16, 16, 16)
 

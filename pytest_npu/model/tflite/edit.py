@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -11,14 +12,14 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from pytest_npu.errors import ModelError
-from pytest_npu.model.flatbuffer import File
 from pytest_npu.model.graph import Subgraph
 from pytest_npu.model.model import Model
-from pytest_npu.model.objects import editing, inline_options, pack, unpack
-from pytest_npu.model.reader import CALL_OPTIONS, snake_case
-from pytest_npu.model.splice import Splice
+from pytest_npu.model.tflite.flatbuffer import File
+from pytest_npu.model.tflite.objects import editing, inline_options, pack, unpack
+from pytest_npu.model.tflite.reader import CALL_OPTIONS, snake_case
+from pytest_npu.model.tflite.splice import Splice
 
-__all__ = ["cut", "cut_operators", "expose", "exposed_name", "pack", "promote", "repair", "unpack"]
+__all__ = ["cut", "cut_operators", "expose", "pack", "promote", "repair", "unchain", "unpack"]
 
 
 def exposed_name(tensor: int) -> str:
@@ -138,6 +139,22 @@ def promote(model: Model, subgraph: int) -> Model:
         return model
     with editing(model):
         return _Copier(model).finish(_Part.whole(graph))
+
+
+def unchain(model: Model, given: Sequence[int], outputs: Sequence[int]) -> Model:
+    """The model whose operators read the tensors in ``given`` from further inputs."""
+    root = unpack(model)
+    graph = root.subgraphs[0]
+    old2new = {old: new for new, old in enumerate(given, len(graph.tensors))}
+    for old in given:
+        tensor = copy.copy(graph.tensors[old])
+        tensor.name, tensor.buffer = f"given:{old}", 0
+        graph.tensors.append(tensor)
+    for op, parsed in zip(graph.operators, model.subgraphs[0].operators, strict=True):
+        op.inputs = [old2new.get(index, index) for index in parsed.inputs]
+    graph.inputs, graph.outputs = [*model.subgraphs[0].inputs, *old2new.values()], list(outputs)
+    root.signatureDefs = None
+    return pack(root, model.name)
 
 
 def _subgraph(model: Model, index: int) -> Subgraph:

@@ -14,9 +14,9 @@ import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
 from pytest_npu.errors import ModelError
-from pytest_npu.model.flatbuffer import Damaged
 from pytest_npu.model.model import MAX_MODEL_BYTES, Model
-from pytest_npu.model.reader import collector_paused
+from pytest_npu.model.tflite.flatbuffer import Damaged
+from pytest_npu.model.tflite.reader import collector_paused
 from pytest_npu.text import printable
 
 #: Kernels and NPU drivers read constants in place, and the schema promises them this.

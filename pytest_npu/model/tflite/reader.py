@@ -7,15 +7,17 @@ import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
-from pytest_npu.model.flatbuffer import Damaged, File, Refused, Table
+from pytest_npu.errors import ModelError
 from pytest_npu.model.graph import Operator, Signature, Subgraph, Tensor
+from pytest_npu.model.model import Model
+from pytest_npu.model.tflite.flatbuffer import Damaged, File, Refused, Table
+from pytest_npu.model.tflite.traits import describe
 
 MAX_RANK = 32
 
@@ -25,17 +27,9 @@ _TYPE_NAMES = {code: n for n, code in vars(schema.TensorType).items() if n.isupp
 CALL_OPTIONS = re.compile(r"subgraph|\w+_subgraph_(index|indices)|called_computations")
 
 
-@dataclass(frozen=True)
-class Contents:
-    description: str
-    metadata: dict[str, bytes]
-    subgraphs: tuple[Subgraph, ...]
-    signatures: dict[str, Signature]
-
-
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A graph is many objects and no garbage; scanning them as they grow is worse than linear."""
+    """Pause the garbage collector, which would scan a growing graph again and again in vain."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -46,8 +40,14 @@ def collector_paused() -> Iterator[None]:
 
 
 @collector_paused()
-def read(data: bytes) -> Contents:
-    """Read a model, or raise ``Damaged``."""
+def read(data: bytes, name: str) -> Model:
+    try:
+        return _model(data, name)
+    except Damaged as error:
+        raise ModelError(f"model {name} {error.verdict}: {error}") from None
+
+
+def _model(data: bytes, name: str) -> Model:
     root = File(data).root()
     if (version := root.scalar(0, "I")) != 3:
         raise Damaged(f"its schema version is {version}, not 3")
@@ -65,7 +65,7 @@ def read(data: bytes) -> Contents:
         for table in root.tables(6)
     }
     signatures = {table.text(2): _signature(table, subgraphs) for table in root.tables(7)}
-    return Contents(root.text(3), metadata, subgraphs, signatures)
+    return Model(data, name, None, root.text(3), metadata, subgraphs, signatures)
 
 
 @cache
@@ -120,6 +120,7 @@ def _subgraph(
     _within(inputs + outputs, len(tensors), f"subgraph {index}", "tensor")
     for op in operators:
         _within(op.inputs + op.outputs, len(tensors), f"operator {op.index}", "tensor", low=-1)
+    operators = tuple(describe(op, tensors) for op in operators)
     return Subgraph(index, table.text(4), tensors, operators, inputs, outputs)
 
 

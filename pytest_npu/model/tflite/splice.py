@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 import flatbuffers
 import numpy as np
 
-from pytest_npu.model.flatbuffer import File, Table
+from pytest_npu.model.tflite.flatbuffer import File, Table
 
 #: The old bytes keep whatever alignment they had, up to this.
 _KEPT_ALIGNMENT = 64

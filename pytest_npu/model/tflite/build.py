@@ -13,8 +13,8 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from pytest_npu.errors import UsageError
 from pytest_npu.model.model import Model
-from pytest_npu.model.objects import pack
-from pytest_npu.model.reader import snake_case
+from pytest_npu.model.tflite.objects import pack
+from pytest_npu.model.tflite.reader import snake_case
 from pytest_npu.text import suggest
 
 #: Operators whose options are not named after them.

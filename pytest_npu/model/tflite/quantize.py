@@ -12,9 +12,9 @@ import numpy as np
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from numpy.typing import NDArray
 
-from pytest_npu.model.build import GraphBuilder
 from pytest_npu.model.graph import Operator, Tensor
 from pytest_npu.model.model import Model
+from pytest_npu.model.tflite.build import GraphBuilder
 
 #: A scale, and a zero point counted from the type's lowest value.
 Grid = tuple[float, int]

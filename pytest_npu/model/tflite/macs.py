@@ -9,10 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from pytest_npu.model.graph import Operator, Tensor
+from pytest_npu.model.graph import Operator, Tensor
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""The ``.tflite`` file format: reading, editing and building such files."""
