@@ -5,59 +5,30 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, Self, TypeVar
+
+from pydantic import Field, PlainValidator, model_validator
 
 from pytest_npu.errors import UsageError
+from pytest_npu.schema import Arguments, validate
 from pytest_npu.text import suggest
 
 TASKS = ("top1", "boxes", "mask")
 REFERENCES = ("host", "board")
 
 
-@dataclass(frozen=True)
-class Tolerance:
-    """Limits that a user set for one output. Any of them replaces the calibrated limit."""
+def _rule(wanted: str, fits: Callable[[Any], bool], default: Any = None) -> Any:
+    """A field that keeps its value as given, since numpy's numbers and any iterable are welcome."""
 
-    max_steps: float | None = None
-    atol: float | None = None
-    rtol: float | None = None
-    min_cosine: float | None = None
-    min_snr_db: float | None = None
-    #: The reference's best class must be among the NPU's best ``top_k``...
-    top_k: int | None = None
-    #: ...in at least this share of the samples (all of them if not given).
-    min_agreement: float | None = None
-    #: Leave this output out of the check.
-    ignore: bool = False
+    def check(value: Any) -> Any:
+        if not fits(value):
+            raise ValueError(wanted)
+        return value
 
-    @property
-    def explicit(self) -> bool:
-        return self != Tolerance()
-
-
-@dataclass(frozen=True)
-class ParityOptions:
-    """Checked options; docs/parity.md describes each."""
-
-    tolerance: Tolerance = Tolerance()
-    per_output: Mapping[str | int, Tolerance] = field(default_factory=dict)
-    samples: int | None = None
-    seed: int = 0
-    signature: str | None = None
-    preprocess: Callable[[Any], Any] | None = None
-    reference: str | os.PathLike[str] | bytes = "host"
-    expected: Any = None
-    labels: Any = None
-    task: str | Callable[[Any, Any], float] | None = None
-    max_drop: float | None = None
-    min_score: float | None = None
-    inner: bool = True
-    deep: bool = False
-
-
-Rule = tuple[str, Callable[[Any], bool]]
+    field = Field(default, description=wanted)
+    field.metadata.append(PlainValidator(check))
+    return field
 
 
 def _number(low: float, high: float, kind: type = Real) -> Callable[[Any], bool]:
@@ -83,74 +54,111 @@ def _is_series(value: Any) -> bool:
     return iterable and not isinstance(value, bytes) and getattr(value, "ndim", 1) > 0
 
 
-_SIZE: Rule = ("a number, 0 or more", _number(0, math.inf))
-_COUNT: Rule = ("a whole number, 1 or more and at most a billion", _number(1, 10**9, Integral))
-_SHARE: Rule = ("a share from 0 to 1", _number(0, 1))
-_FINITE: Rule = ("a number", _number(-math.inf, math.inf))
-_SWITCH: Rule = ("True or False", lambda value: isinstance(value, bool))
-_DATA: Rule = ("arrays, an iterable or a file", lambda v: not isinstance(v, Real | bytes))
+def _is_task(value: Any) -> bool:
+    return callable(value) or (isinstance(value, str) and value in TASKS)
 
-_TOLERANCE_RULES: dict[str, Rule] = {
-    "max_steps": _SIZE,
-    "atol": _SIZE,
-    "rtol": _SIZE,
-    "min_cosine": ("a number from -1 to 1", _number(-1, 1)),
-    "min_snr_db": _FINITE,
-    "top_k": _COUNT,
-    "min_agreement": _SHARE,
-}
-_RULES: dict[str, Rule] = {
-    **_TOLERANCE_RULES,
-    "per_output": ("a dict by output name or position", lambda v: isinstance(v, Mapping)),
-    "samples": _COUNT,
-    "seed": ("a whole number, 0 or more", _number(0, math.inf, Integral)),
-    "signature": ("the name of a signature", lambda value: isinstance(value, str)),
-    "preprocess": ("a function", callable),
-    "reference": ("'host', 'board' or the path of a .tflite model", _is_reference),
-    "expected": _DATA,
-    "labels": (_DATA[0], _is_series),
-    "task": (
-        f"{', '.join(map(repr, TASKS))} or a function",
-        lambda value: callable(value) or (isinstance(value, str) and value in TASKS),
-    ),
-    "max_drop": _SIZE,
-    "min_score": _FINITE,
-    "inner": _SWITCH,
-    "deep": _SWITCH,
-}
+
+_SIZE = "a number, 0 or more", _number(0, math.inf)
+_COUNT = "a whole number, 1 or more and at most a billion", _number(1, 10**9, Integral)
+_SHARE = "a share from 0 to 1", _number(0, 1)
+_FINITE = "a number", _number(-math.inf, math.inf)
+_SWITCH = "True or False", lambda value: isinstance(value, bool)
+_DATA = "arrays, an iterable or a file"
+
+
+class _Limits(Arguments):
+    max_steps: float | None = _rule(*_SIZE)
+    atol: float | None = _rule(*_SIZE)
+    rtol: float | None = _rule(*_SIZE)
+    min_cosine: float | None = _rule("a number from -1 to 1", _number(-1, 1))
+    min_snr_db: float | None = _rule(*_FINITE)
+    #: The reference's best class must be among the NPU's best ``top_k``...
+    top_k: int | None = _rule(*_COUNT)
+    #: ...in at least this share of the samples (all of them if not given).
+    min_agreement: float | None = _rule(*_SHARE)
+
+
+class Tolerance(_Limits):
+    """Limits that a user set for one output. Any of them replaces the calibrated limit."""
+
+    #: Leave this output out of the check.
+    ignore: bool = _rule(*_SWITCH, False)
+
+    @property
+    def explicit(self) -> bool:
+        return self.ignore or any(getattr(self, name) is not None for name in _Limits.model_fields)
+
+
+class ParityOptions(_Limits):
+    """The keywords of ``compare``. docs/parity-reference.md describes each."""
+
+    per_output: Mapping[str | int, Tolerance] = _rule(
+        "a dict by output name or position", lambda value: isinstance(value, Mapping), {}
+    )
+    samples: int | None = _rule(*_COUNT)
+    seed: int = _rule("a whole number, 0 or more", _number(0, math.inf, Integral), 0)
+    signature: str | None = Field(None, description="the name of a signature")
+    preprocess: Callable[[Any], Any] | None = _rule("a function", callable)
+    reference: Any = _rule("'host', 'board' or the path of a .tflite model", _is_reference, "host")
+    expected: Any = _rule(_DATA, lambda value: not isinstance(value, Real | bytes))
+    labels: Any = _rule(_DATA, _is_series)
+    task: Any = _rule(f"{', '.join(map(repr, TASKS))} or a function", _is_task)
+    max_drop: float | None = _rule(*_SIZE)
+    min_score: float | None = _rule(*_FINITE)
+    inner: bool = _rule(*_SWITCH, True)
+    deep: bool = _rule(*_SWITCH, False)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for name, value in (("max_drop", self.max_drop), ("min_score", self.min_score)):
+            if value is not None and self.task is None:
+                raise ValueError(f"{name} needs labels or a task")
+            if isinstance(self.task, str) and (value or 0) > 1:
+                raise ValueError(f"{name} must be {_SHARE[0]}, not {value!r}")
+        if {"expected", "reference"} <= self.model_fields_set:
+            raise ValueError(
+                "give expected or reference, not both: stored outputs are the reference"
+            )
+        if self.deep and not self.inner:
+            raise ValueError("deep=True looks at inner tensors, which inner=False forbids")
+        return self
+
+    @property
+    def tolerance(self) -> Tolerance:
+        """The limits of the outputs that ``per_output`` does not name."""
+        return Tolerance.model_construct(**{n: getattr(self, n) for n in _Limits.model_fields})
+
+    @property
+    def against_source(self) -> bool:
+        """Whether the reference is the source model, and not stored outputs or another model."""
+        return self.expected is None and self.reference in REFERENCES
+
+    @property
+    def may_check_operators(self) -> bool:
+        return self.inner and self.against_source
+
+
+_L = TypeVar("_L", bound=_Limits)
 
 
 def check_options(**options: Any) -> ParityOptions:
-    """Check the keywords of ``compare``, and raise ``UsageError`` for the first that is wrong."""
-    given = _checked(options, _RULES, "parity option")
-    limits = {name: given.pop(name) for name in _TOLERANCE_RULES if name in given}
-    per_output = {
-        key: _output_tolerance(key, settings)
-        for key, settings in given.pop("per_output", {}).items()
-    }
-    if "labels" in given:
-        given.setdefault("task", "top1")
-    for name in ("max_drop", "min_score"):
-        if name in given and "task" not in given:
-            raise UsageError(f"{name} needs labels or a task")
-        if isinstance(given.get("task"), str) and given.get(name, 0) > 1:
-            raise UsageError(f"{name} must be {_SHARE[0]}, not {given[name]!r}")
-    if "expected" in given and "reference" in given:
-        raise UsageError("give expected or reference, not both: stored outputs are the reference")
-    if given.get("deep") and given.get("inner") is False:
-        raise UsageError("deep=True looks at inner tensors, which inner=False forbids")
-    return ParityOptions(_tolerance(limits), per_output, **given)
+    """Check the keywords of ``compare``, and raise ``UsageError`` if any is wrong."""
+    if options.get("labels") is not None and options.get("task") is None:
+        options["task"] = "top1"
+    if isinstance(outputs := options.get("per_output"), Mapping):
+        options["per_output"] = {key: _output_tolerance(key, outputs[key]) for key in outputs}
+    return _checked(ParityOptions, options, "parity option")
 
 
-def _checked(options: Mapping[str, Any], rules: Mapping[str, Rule], what: str) -> dict[str, Any]:
-    for name, value in options.items():
-        if name not in rules:
-            hint = suggest(str(name), rules) or f" Known: {', '.join(rules)}."
+def _checked(kind: type[_L], options: Mapping[str, Any], what: str) -> _L:
+    for name in options:
+        if name not in kind.model_fields:
+            hint = (
+                suggest(str(name), kind.model_fields) or f" Known: {', '.join(kind.model_fields)}."
+            )
             raise UsageError(f"unknown {what} {name!r}.{hint}")
-        wanted, fits = rules[name]
-        if value is not None and not fits(value):
-            raise UsageError(f"{name} must be {wanted}, not {value!r}")
-    return {name: value for name, value in options.items() if value is not None}
+    given = {name: value for name, value in options.items() if value is not None}
+    return validate(kind, {"top_k": 1} | given if "min_agreement" in given else given)
 
 
 def _output_tolerance(key: Any, settings: Any) -> Tolerance:
@@ -159,11 +167,4 @@ def _output_tolerance(key: Any, settings: Any) -> Tolerance:
             "per_output maps an output's name or position to its settings, such as "
             f"{{0: {{'max_steps': 2}}}}, not {key!r} to {settings!r}"
         )
-    rules = {item.name: _TOLERANCE_RULES.get(item.name, _SWITCH) for item in fields(Tolerance)}
-    return _tolerance(_checked(settings, rules, f"setting of output {key!r}:"))
-
-
-def _tolerance(limits: dict[str, Any]) -> Tolerance:
-    if "min_agreement" in limits:
-        limits.setdefault("top_k", 1)
-    return Tolerance(**limits)
+    return _checked(Tolerance, settings, f"setting of output {key!r}:")

@@ -5,19 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from pytest_npu.model import Model
-    from pytest_npu.runtime import RemoteInterpreter
+from pytest_npu.model import Model
+from pytest_npu.runtime.executor import Executor
 
 
 @dataclass(frozen=True)
 class Subject:
-    """A model on a board. Every opener returns an allocated interpreter that the caller closes."""
+    """A model on a board. The caller closes each executor that it opens."""
 
-    #: The file as shipped, on the NPU, allocated.
-    interpreter: RemoteInterpreter
+    #: The file as shipped, on the NPU.
+    executor: Executor
     #: That file.
     model: Model
     #: The reference graph: ``model`` itself when that is plain, ``None`` when it is not known.
@@ -26,11 +24,11 @@ class Subject:
     delegated: frozenset[tuple[int, int]]
     #: Loads an edited graph on the NPU. A plain one is converted first if the shipped file is
     #: (``ConverterError`` if it cannot be); one that is converted already is loaded as it is.
-    open_npu: Callable[[Model], RemoteInterpreter]
+    open_npu: Callable[[Model], Executor]
     #: Loads a second copy of the shipped file on the NPU.
-    reopen: Callable[[], RemoteInterpreter]
+    reopen: Callable[[], Executor]
     #: Loads a model on the board's CPU.
-    open_cpu: Callable[[Model], RemoteInterpreter]
+    open_cpu: Callable[[Model], Executor]
     #: Where replay files and reproducers go. It need not exist yet.
     artifacts: Path
     #: The rows that name the model and the board in a message.

@@ -6,7 +6,6 @@ import ast
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +18,7 @@ from pytest_npu.plugin.suites_file import NAME, TABLE
 from pytest_npu.plugin.suites_settings import Settings
 
 _ARGUMENT2KEY = {
-    **{item.name: f"parity.{item.name}" for item in (*fields(ParityOptions), *fields(Tolerance))},
+    **{name: f"parity.{name}" for name in ParityOptions.model_fields | Tolerance.model_fields},
     **{name: name for name in Settings.model_fields},
 }
 _VALUE = r"""True|False|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|'[^']*'|"[^"]*"|\{(?:[^{}]|\{[^{}]*\})*\}"""

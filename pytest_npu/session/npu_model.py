@@ -104,7 +104,7 @@ class NpuModel(LoadedModel):
             return self.open(convert_copy(device, plan, model) if plain else model, plan.options)
 
         return Subject(
-            interpreter=self.remote,
+            executor=self.remote,
             model=plan.model,
             source=plan.source,
             delegated=self.delegation.delegated,

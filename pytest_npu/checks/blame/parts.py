@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
-from pytest_npu.checks.parity.port import Port
-from pytest_npu.checks.parity.probes import Unavailable, attempt, editable
-from pytest_npu.checks.parity.reference import HostRun, NoReference
-from pytest_npu.checks.parity.trial import Trial, same
-from pytest_npu.checks.parity.values import Sample, Values
-from pytest_npu.checks.parity.verdict import Verdict
+from pytest_npu.checks.parity.entry_point import EntryPoint
+from pytest_npu.checks.parity.judge import JudgedRun, judge
+from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun
+from pytest_npu.checks.parity.measure.probes import Unavailable, attempt, editable
+from pytest_npu.checks.parity.measure.summary import summarize
+from pytest_npu.checks.parity.reference.runs import HostRun, NoReference
+from pytest_npu.checks.parity.values import Sample, Values, same
 from pytest_npu.checks.parity_options import ParityOptions
 from pytest_npu.checks.subject import Subject
 from pytest_npu.model import Model
@@ -27,7 +28,7 @@ class Part:
     source: Model
     plain: Model
     #: ``None`` if the part could not be run.
-    verdict: Verdict | None
+    judged: JudgedRun | None
     #: Why it could not be run, or not be judged.
     problem: str = ""
     #: The most that one value may be off, where that is known better than twins can tell.
@@ -35,11 +36,11 @@ class Part:
 
     @property
     def wrong(self) -> bool:
-        return bool(self.verdict and self.verdict.breaches)
+        return bool(self.judged and self.judged.decision.breaches)
 
     def repeats(self, known: Sequence[Values], outputs: Sequence[int]) -> bool:
         """Whether it gave the very values that these tensors had in the whole model."""
-        cases = self.verdict.trial.cases if self.verdict else []
+        cases = self.judged.run.cases if self.judged else []
         return bool(cases) and all(
             outer in known[case.number] and same(known[case.number][outer], case.got[inner])
             for case in cases
@@ -49,16 +50,16 @@ class Part:
 
 def try_part(
     subject: Subject,
-    port: Port,
+    entry: EntryPoint,
     operators: list[int],
     known: Sequence[Values],
     limit: float | None = None,
 ) -> Part:
     """Run the operators on ``known`` tensors. It costs one load on the board."""
-    source = plain = cut_operators(repair(port.source), operators, port.graph.index)
-    if (shipped := editable(subject, port)) is not port.source:
-        plain = cut_operators(repair(shipped), operators, port.graph.index)
-    inputs = port.graph.inputs_of(operators)
+    source = plain = cut_operators(repair(entry.source), operators, entry.graph.index)
+    if (shipped := editable(subject, entry)) is not entry.source:
+        plain = cut_operators(repair(shipped), operators, entry.graph.index)
+    inputs = entry.graph.inputs_of(operators)
     if not all(index in values for values in known for index in inputs):
         return Part(operators, source, plain, None, "it reads a tensor that holds no numbers")
     samples = [
@@ -67,26 +68,32 @@ def try_part(
     ]
     try:
         with attempt(), subject.open_npu(plain) as npu:
-            # This interpreter is ours, so its state may be reset and its inputs resized.
+            # This executor is ours, so its state may be reset and its inputs resized.
             alone = replace(
-                subject, interpreter=npu, model=npu.model, source=source, reopen=lambda: npu
+                subject, executor=npu, model=npu.model, source=source, reopen=lambda: npu
             )
-            trial = Trial(alone, Port.between(source, npu.model, 0), ParityOptions(inner=False))
-            trial.run(samples)
+            run = ComparisonRun(
+                alone, EntryPoint.between(source, npu.model, 0), ParityOptions(inner=False)
+            )
+            run.measure(samples)
     except (Unavailable, NoReference) as error:
         return Part(operators, source, plain, None, str(error))
-    verdict = Verdict(trial, "given")
-    problem = f"its limits are not calibrated: {trial.uncalibrated}" if verdict.unproven else ""
-    return Part(operators, source, plain, verdict, problem, limit)
+    judged = judge(run, summarize(run, "given"))
+    problem = (
+        f"its limits are not calibrated: {run.uncalibrated}" if judged.decision.unproven else ""
+    )
+    return Part(operators, source, plain, judged, problem, limit)
 
 
-def reference_tensors(port: Port, samples: Sequence[Sample], tensors: list[int]) -> list[Values]:
+def reference_tensors(
+    entry: EntryPoint, samples: Sequence[Sample], tensors: list[int]
+) -> list[Values]:
     """These tensors, and the graph's inputs, as the reference has them for each sample."""
-    graph = port.graph
+    graph = entry.graph
     inner = {n: n for n in tensors if n not in graph.inputs + graph.outputs}
     with ExitStack() as stack:
         host = HostRun(
-            Port.between(port.source, port.source, graph.index, inner), "reference", stack
+            EntryPoint.between(entry.source, entry.source, graph.index, inner), "reference", stack
         )
         results = host.run(samples) if set(tensors) - set(graph.inputs) else None
     own = [sample for sample in samples if sample.subgraph == graph.index]

@@ -3,32 +3,31 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from pytest_npu.checks.blame.parts import Part, reference_tensors, try_part
 from pytest_npu.checks.blame.reproducer import write_part, write_whole
 from pytest_npu.checks.blame.result import Blame, Kind
-from pytest_npu.checks.parity.check import investigate, result_of
-from pytest_npu.checks.parity.explain import explain
-from pytest_npu.checks.parity.operators import Fault, audit_operators
-from pytest_npu.checks.parity.port import Port
-from pytest_npu.checks.parity.probes import Unavailable, constants_differ
-from pytest_npu.checks.parity.reference import NoReference
+from pytest_npu.checks.parity.check import investigate
+from pytest_npu.checks.parity.entry_point import EntryPoint
+from pytest_npu.checks.parity.judge import JudgedRun, with_operators, wrong_tensors
+from pytest_npu.checks.parity.measure.operators import find_faults
+from pytest_npu.checks.parity.measure.probes import Unavailable, constants_differ
+from pytest_npu.checks.parity.measurements import Fault, OperatorCheck
+from pytest_npu.checks.parity.reference.runs import NoReference
+from pytest_npu.checks.parity.render import render
 from pytest_npu.checks.parity.result import Parity, caveat_rows, combine
 from pytest_npu.checks.parity.values import Sample
-from pytest_npu.checks.parity.verdict import Verdict
 from pytest_npu.checks.parity_options import check_options
 from pytest_npu.checks.subject import Subject
 from pytest_npu.errors import ModelError, UsageError
 from pytest_npu.findings import describe
+from pytest_npu.model import Model, Subgraph
 from pytest_npu.model.tflite.edit import promote
-
-if TYPE_CHECKING:
-    from pytest_npu.model import Model, Subgraph
-    from pytest_npu.runtime import RemoteInterpreter
+from pytest_npu.runtime.executor import Executor
 
 #: Samples for each step of a bisection, where there is no state to build up.
 _BISECT_SAMPLES = 6
@@ -54,8 +53,8 @@ class _Loads:
         names = ("open_npu", "reopen", "open_cpu")
         self.subject = replace(subject, **{n: self._counted(getattr(subject, n)) for n in names})
 
-    def _counted(self, opener: Callable[..., RemoteInterpreter]) -> Any:
-        def open_and_count(*model: Model) -> RemoteInterpreter:
+    def _counted(self, opener: Callable[..., Executor]) -> Any:
+        def open_and_count(*model: Model) -> Executor:
             self.count += 1
             return opener(*model)
 
@@ -75,12 +74,13 @@ def compare_and_blame(
     __tracebackhide__ = True
     loads = _Loads(subject)
     outcomes = investigate(loads.subject, inputs, check_options(**options))
-    verdicts = [outcome for outcome in outcomes if isinstance(outcome, Verdict)]
-    failed = next((verdict for verdict in verdicts if verdict.breaches), None)
+    runs = [outcome for outcome in outcomes if isinstance(outcome, JudgedRun)]
+    failed = next((judged for judged in runs if judged.decision.breaches), None)
     if failed is None:
-        parity = combine([result_of(outcome) for outcome in outcomes])
-        # Inputs that leave the outputs flat may still show a wrong operator.
-        failed = next((v for v in verdicts if not parity and v.audit and v.audit.faults), None)
+        parity = combine([render(outcome) for outcome in outcomes])
+        # Inputs that leave the outputs constant may still show a wrong operator.
+        checked = (_operators_checked(judged) for judged in runs if not parity)
+        failed = next((judged for judged, operators in checked if operators.faults), None)
         if failed is None:
             return parity.require(), None
     culprit = _conclude(failed, _search(failed), loads)
@@ -90,57 +90,67 @@ def compare_and_blame(
 def blame_for(failure: Parity) -> Blame:
     """Search on the samples that a failed check kept, so that its inputs are not needed again."""
     __tracebackhide__ = True
-    verdict = failure._verdict
-    if verdict is None:
+    judged = failure.failed_run
+    if judged is None:
         raise UsageError(f"only a failed check has an operator to blame; this is {failure.status}")
-    loads = _Loads(verdict.trial.subject)
-    verdict.trial.subject = loads.subject
-    return _conclude(verdict, _search(verdict), loads)
+    loads = _Loads(judged.run.subject)
+    judged.run.subject = loads.subject
+    return _conclude(judged, _search(judged), loads)
 
 
-def _search(verdict: Verdict) -> _Found:
-    trial, graph = verdict.trial, verdict.trial.port.graph
+def _operators_checked(judged: JudgedRun) -> tuple[JudgedRun, OperatorCheck]:
+    measurements = with_operators(judged.run, judged.measurements, judged.decision)
+    assert measurements.operators
+    return replace(judged, measurements=measurements), measurements.operators
+
+
+def _search(judged: JudgedRun) -> _Found:
+    run, graph = judged.run, judged.run.entry.graph
     if not graph.operators:
-        raise UsageError(f"{trial.subject.model.name} has no operator to blame")
-    if verdict.audit and verdict.audit.faults:
-        return _operator(trial.subject, trial.port, graph, verdict.audit.faults)
+        raise UsageError(f"{run.subject.model.name} has no operator to blame")
+    checked, wrong = _operators_checked(judged)[1], wrong_tensors(run, judged.decision)
+    if checked.faults:
+        return _operator(run.subject, run.entry, graph, checked.faults)
     # The wrong tensor with the least behind it leaves the least to search.
-    tensor = min(verdict.wrong_tensors, key=lambda index: len(graph.between((), [index])))
+    tensor = min(wrong, key=lambda index: len(graph.between((), [index])))
     operators = graph.between((), [tensor]) or [op.index for op in graph.operators]
-    if verdict.reproduced() and not trial.unstable:
+    if checked.reproduced.issuperset(wrong) and not run.unstable:
         headline = "No operator is wrong by itself: each is within rounding, and that builds up"
-        note = "" if verdict.against_source else "or else the reference is not this model's"
+        note = "" if run.options.against_source else "or else the reference is not this model's"
         return _Found("build-up", graph, operators, tensor, headline, None, note)
-    if trial.subject.source is None:
-        return _range(verdict, operators, tensor, None, "without its source, it cannot be split")
-    return _bisect(verdict, operators, tensor)
+    if run.subject.source is None:
+        return _range(judged, operators, tensor, None, "without its source, it cannot be split")
+    return _bisect(judged, operators, tensor)
 
 
-def _operator(subject: Subject, port: Port, graph: Subgraph, faults: list[Fault]) -> _Found:
-    """``port.graph`` is ``graph``, or a copy of it that was made the first of its model."""
-    fault = next((f for f in faults if (graph.index, f.op.index) in subject.delegated), faults[0])
-    op = fault.op
-    if inner := _inside(subject, port, graph, fault):
+def _operator(
+    subject: Subject, entry: EntryPoint, graph: Subgraph, faults: Sequence[Fault]
+) -> _Found:
+    """``entry.graph`` is ``graph``, or a copy of it that was made the first of its model."""
+    fault = next((f for f in faults if (graph.index, f.operator) in subject.delegated), faults[0])
+    op = entry.graph.operators[fault.operator]
+    if inner := _inside(subject, entry, graph, fault):
         return inner
-    part = try_part(subject, port, [op.index], fault.history, fault.limit)
+    part = try_part(subject, entry, [op.index], fault.history, fault.limit)
     headline = (
         f"{op.name} {op.index} is the first wrong operator: "
-        f"given the same inputs, its result {fault.excess.text}"
+        f"given the same inputs, its result {fault.use.text}"
     )
-    found = _Found("operator", graph, [op.index], fault.watch.tensor.index, headline, part)
+    found = _Found("operator", graph, [op.index], fault.tensor, headline, part)
     if part.wrong or part.repeats(fault.history, op.outputs):
         return found
     alone = f"it could not be run ({part.problem})" if part.problem else "it is right"
     return replace(found, part=None, note=f"alone {alone}, so the reproducer is the whole model")
 
 
-def _inside(subject: Subject, port: Port, graph: Subgraph, fault: Fault) -> _Found | None:
+def _inside(subject: Subject, entry: EntryPoint, graph: Subgraph, fault: Fault) -> _Found | None:
     """Go on into a loop's body or a branch, with what the operator passed to it at first."""
-    source, tensors = subject.source, port.graph.tensors
-    for index in graph.operators[fault.op.index].calls if source else ():
+    source, tensors = subject.source, entry.graph.tensors
+    for index in graph.operators[fault.operator].calls if source else ():
         assert source
         body = source.subgraphs[index]
-        passed = fault.op.inputs[len(fault.op.inputs) - len(body.inputs) :]
+        inputs = entry.graph.operators[fault.operator].inputs
+        passed = inputs[len(inputs) - len(body.inputs) :]
         if not any(key[0] in source.called_from(index) for key in subject.delegated):
             continue
         with suppress(Unavailable, ModelError):
@@ -149,26 +159,26 @@ def _inside(subject: Subject, port: Port, graph: Subgraph, fault: Fault) -> _Fou
                 for known in fault.history
             ]
             alone = promote(source, index)
-            inner = Port.between(alone, alone, 0)
-            if faults := audit_operators(subject, inner, samples).faults:
+            inner = EntryPoint.between(alone, alone, 0)
+            if faults := find_faults(subject, inner, samples)[0]:
                 return _operator(subject, inner, body, faults)
     return None
 
 
-def _bisect(verdict: Verdict, operators: list[int], tensor: int) -> _Found:
+def _bisect(judged: JudgedRun, operators: list[int], tensor: int) -> _Found:
     """The shortest wrong start of ``operators``, and then the shortest wrong end of that."""
-    trial = verdict.trial
-    cases = verdict.cases if trial.port.source.stateful else verdict.cases[:_BISECT_SAMPLES]
+    run = judged.run
+    cases = run.cases_to_rerun[: None if run.entry.source.stateful else _BISECT_SAMPLES]
     samples = [replace(case.sample, observed=None, expected=None) for case in cases]
     smallest: Part | None = None
     problem = ""
 
     def wrong(chosen: list[int]) -> bool:
         nonlocal smallest, problem
-        trial.subject.say(f"blame: trying operators {chosen[0]} to {chosen[-1]}")
+        run.subject.say(f"blame: trying operators {chosen[0]} to {chosen[-1]}")
         try:
-            known = reference_tensors(trial.port, samples, trial.port.graph.inputs_of(chosen))
-            part = try_part(trial.subject, trial.port, chosen, known)
+            known = reference_tensors(run.entry, samples, run.entry.graph.inputs_of(chosen))
+            part = try_part(run.subject, run.entry, chosen, known)
         except (ModelError, NoReference) as error:
             problem = str(error)
             return False
@@ -182,21 +192,21 @@ def _bisect(verdict: Verdict, operators: list[int], tensor: int) -> _Found:
                 "the same operators are right when built anew from the source: the file may be "
                 "from other weights or another converter, or the fault may come and go"
             )
-        return _range(verdict, operators, tensor, None, note)
+        return _range(judged, operators, tensor, None, note)
     count = len(operators)
     end = 1 + bisect_left(range(1, count), True, key=lambda n: wrong(operators[:n]))
     bisect_left(range(1, end), True, key=lambda n: not wrong(operators[n:end]))
-    assert smallest and smallest.verdict
-    last = trial.port.graph.operators[smallest.operators[-1]]
-    return _range(verdict, smallest.operators, (*last.outputs, tensor)[0], smallest, "")
+    assert smallest and smallest.judged
+    last = run.entry.graph.operators[smallest.operators[-1]]
+    return _range(judged, smallest.operators, (*last.outputs, tensor)[0], smallest, "")
 
 
 def _range(
-    verdict: Verdict, operators: list[int], tensor: int, part: Part | None, note: str
+    judged: JudgedRun, operators: list[int], tensor: int, part: Part | None, note: str
 ) -> _Found:
-    graph = verdict.trial.port.graph
+    graph = judged.run.entry.graph
     first = graph.operators[operators[0]]
-    text = (part.verdict if part and part.verdict else verdict).breaches[0].text
+    text = (part.judged if part and part.judged else judged).decision.breaches[0].text
     if len(operators) == 1:
         headline = f"{first.name} {first.index} is the first wrong operator: {text}"
         return _Found("operator", graph, operators, tensor, headline, part, note)
@@ -204,11 +214,11 @@ def _range(
     return _Found("range", graph, operators, tensor, headline, part, note)
 
 
-def _conclude(verdict: Verdict, found: _Found, loads: _Loads) -> Blame:
-    trial, graph = verdict.trial, found.graph
+def _conclude(judged: JudgedRun, found: _Found, loads: _Loads) -> Blame:
+    run, graph = judged.run, found.graph
     ops = [graph.operators[index] for index in found.operators]
-    path = write_part(trial.subject, found.part) if found.part else write_whole(verdict)
-    on_npu = any((graph.index, op.index) in trial.subject.delegated for op in ops)
+    path = write_part(run.subject, found.part) if found.part else write_whole(run)
+    on_npu = any((graph.index, op.index) in run.subject.delegated for op in ops)
     name = graph.tensors[found.tensor].name
     remedy = (
         "send that folder to the NPU's vendor; until it is fixed, avoid or reshape the operator"
@@ -219,13 +229,13 @@ def _conclude(verdict: Verdict, found: _Found, loads: _Loads) -> Blame:
         remedy = "check that the file was made from this source, and with the board's converter"
     elif found.part and constants_differ(found.part.source, found.part.plain):
         remedy = "the file's constants for it are not the source's: check which model was shipped"
-    parity = explain(verdict)
+    parity = render(judged)
     rows = [
-        *trial.subject.rows,
+        *run.subject.rows,
         ("tensor", name + (f", in subgraph {graph.index}" if graph.index else "")),
         ("range", ", ".join(op.name for op in ops) if 1 < len(ops) <= 8 else ""),
         ("note", found.note),
-        ("note", "" if on_npu or not trial.subject.source else "this runs on the board's CPU"),
+        ("note", "" if on_npu or not run.subject.source else "this runs on the board's CPU"),
         *caveat_rows(parity.caveats),
         ("files", f"{path.parent}: run.py there needs only numpy and the runtime"),
         ("remedy", remedy),

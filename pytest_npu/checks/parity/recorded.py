@@ -4,39 +4,36 @@ from __future__ import annotations
 
 import tempfile
 from collections.abc import Callable, Iterator
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, Any
 
 import numpy as np
 
 from pytest_npu.checks.parity.check import (
     compare,
-    frozen,
     inputs_restored,
-    judge,
     lacks_reference,
     on_generated,
-    result_of,
+    on_samples,
+    rechecked,
 )
-from pytest_npu.checks.parity.data import annotated
-from pytest_npu.checks.parity.explain import explain, undecided
-from pytest_npu.checks.parity.port import Port
-from pytest_npu.checks.parity.reference import reference_name
+from pytest_npu.checks.parity.entry_point import EntryPoint
+from pytest_npu.checks.parity.inputs.given import annotated
+from pytest_npu.checks.parity.judge import JudgedRun
+from pytest_npu.checks.parity.reference.runs import reference_name
+from pytest_npu.checks.parity.render import render, undecided
 from pytest_npu.checks.parity.result import Parity, combine
-from pytest_npu.checks.parity.tolerances import by_default, options_by_port
+from pytest_npu.checks.parity.tolerances import by_default, options_by_entry
 from pytest_npu.checks.parity.values import Array, Sample, adapt, check_size
-from pytest_npu.checks.parity.verdict import Verdict
 from pytest_npu.checks.parity_options import ParityOptions, check_options
 from pytest_npu.checks.subject import Subject
 from pytest_npu.files import MIB
-
-if TYPE_CHECKING:
-    from pytest_npu.runtime import Inference
+from pytest_npu.runtime.values import Inference
 
 _IN_MEMORY = 8 * MIB
 
 
 class InferenceAudit:
-    """Spools inferences as they happen, and judges them when the test is over."""
+    """Saves a test's inferences to a temporary file, and judges them when the test is over."""
 
     def __init__(self, subject_factory: Callable[[], Subject], **options: Any) -> None:
         self._subject_factory, self._given = subject_factory, options
@@ -63,10 +60,10 @@ class InferenceAudit:
         __tracebackhide__ = True
         with self._spool:
             subject = self._subject_factory()
-            key2port = {key: _port(subject, key) for key in self._keys}
+            key2entry = {key: _entry(subject, key) for key in self._keys}
             # A call that gives nothing, such as a reset, has no results to compare.
-            ports = {port.graph.index: port for port in key2port.values() if port.outputs}
-            if not ports:
+            entries = {entry.graph.index: entry for entry in key2entry.values() if entry.outputs}
+            if not entries:
                 return compare(subject, **self._given)
             if (refusal := lacks_reference(subject, self._options)) is not None:
                 return refusal
@@ -74,54 +71,54 @@ class InferenceAudit:
                 cause = "the model still had state from before this test, which is not known"
                 remedy = "load the model in the test itself, or call assert_parity()"
                 return undecided(subject.rows, reference_name(self._options), cause, remedy)
-            port2options = options_by_port([ports[n] for n in sorted(ports)], self._options)
+            entry2options = options_by_entry([entries[n] for n in sorted(entries)], self._options)
             results = []
             with inputs_restored(subject):
-                for port, options in port2options.items():
-                    results += _judge(subject, port, options, self._samples(key2port))
+                for entry, options in entry2options.items():
+                    results += _judge(subject, entry, options, self._samples(key2entry))
         return combine(results)
 
-    def _samples(self, key2port: dict[Any, Port]) -> Iterator[Sample]:
+    def _samples(self, key2entry: dict[Any, EntryPoint]) -> Iterator[Sample]:
         self._spool.seek(0)
         for _ in range(self.count):
             place, fresh, inputs, outputs = np.load(self._spool).tolist()
             arrays: list[Array] = [np.load(self._spool) for _ in range(inputs + outputs)]
             key = self._keys[place]
-            port = key2port[key]
-            signature = port.model.signatures.get(key or "") if key is not None else None
+            entry = key2entry[key]
+            signature = entry.model.signatures.get(key or "") if key is not None else None
             indices = (
                 (signature.inputs.values(), signature.outputs.values())
                 if signature
-                else (port.target.inputs, port.target.outputs)
+                else (entry.target.inputs, entry.target.outputs)
             )
             given = dict(zip(indices[0], arrays[:inputs], strict=True))
-            for _, theirs in port.inputs:
+            for _, theirs in entry.inputs:
                 check_size(theirs, given[theirs.index].shape)
             yield Sample(
-                tuple(adapt(given[theirs.index], theirs, ours) for ours, theirs in port.inputs),
-                port.graph.index,
+                tuple(adapt(given[theirs.index], theirs, ours) for ours, theirs in entry.inputs),
+                entry.graph.index,
                 fresh=bool(fresh),
-                observed=port.read(dict(zip(indices[1], arrays[inputs:], strict=True))),
+                observed=entry.read(dict(zip(indices[1], arrays[inputs:], strict=True))),
             )
 
 
 def _judge(
-    subject: Subject, port: Port, options: ParityOptions, samples: Iterator[Sample]
+    subject: Subject, entry: EntryPoint, options: ParityOptions, samples: Iterator[Sample]
 ) -> list[Parity]:
     __tracebackhide__ = True
-    if not port.source.stateful:
-        samples = (sample for sample in samples if sample.subgraph == port.graph.index)
-    outcome = judge(subject, port, options, annotated(samples, port, options), "recorded")
-    dead = [explain(failure)] if (failure := frozen(outcome)) else []
-    if not isinstance(outcome, Verdict) or outcome.suspect or not outcome.insensitive:
-        return [result_of(outcome), *dead]
-    if options.expected is not None or not port.inputs:
-        return [explain(outcome), *dead]
-    generated = on_generated(subject, port, by_default(port, options, outcome.calibrated))
-    return [explain(outcome, supplemented=True), result_of(generated), *dead]
+    if not entry.source.stateful:
+        samples = (sample for sample in samples if sample.subgraph == entry.graph.index)
+    outcome = on_samples(subject, entry, options, annotated(samples, entry, options), "recorded")
+    outcome, failure = rechecked(outcome)
+    outcomes = [outcome]
+    can_generate = options.expected is None and entry.inputs
+    if isinstance(outcome, JudgedRun) and outcome.decision.wants_other_inputs and can_generate:
+        defaults = by_default(entry, options, outcome.measurements.calibrated)
+        outcomes = [outcome.given(supplemented=True), on_generated(subject, entry, defaults)]
+    return [render(each) for each in (*outcomes, failure) if each is not None]
 
 
-def _port(subject: Subject, key: str | None) -> Port:
+def _entry(subject: Subject, key: str | None) -> EntryPoint:
     source = subject.source or subject.model
     subgraph = source.signatures[key].subgraph if key in source.signatures else 0
-    return Port.between(source, subject.model, subgraph)
+    return EntryPoint.between(source, subject.model, subgraph)

@@ -6,19 +6,16 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any
 
+from pytest_npu.checks.parity.decide import Status
+from pytest_npu.checks.parity.judge import JudgedRun
 from pytest_npu.errors import CheckFailed
 from pytest_npu.findings import Finding, describe
 
-if TYPE_CHECKING:
-    from pytest_npu.checks.parity.verdict import Verdict
-
-Status = Literal["passed", "failed", "inconclusive"]
 _WORST_FIRST = ("failed", "inconclusive", "passed")
 #: Stands for an error that no limit allows, in a format that has no infinity.
 _OFF_THE_SCALE = 1e6
-_NAMED = 8
 
 
 class _NotPassed(str):
@@ -75,8 +72,8 @@ class Parity:
     replay: Path | None = None
     #: What a pass did not prove, one sentence each.
     caveats: list[str] = field(default_factory=list, hash=False)
-    #: What a search for the operator starts from, kept only by a failure.
-    _verdict: Verdict | None = field(default=None, repr=False, compare=False)
+    #: For internal use: what a search for the operator starts from, kept only by a failure.
+    failed_run: JudgedRun | None = field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         if not self.passed:
@@ -124,8 +121,8 @@ class Parity:
         return self
 
     def to_record(self) -> dict[str, Any]:
-        record: dict[str, Any] = _plain(asdict(replace(self, _verdict=None)) | self.metrics)
-        del record["_verdict"]
+        record: dict[str, Any] = _plain(asdict(replace(self, failed_run=None)) | self.metrics)
+        del record["failed_run"]
         return record
 
 
@@ -138,12 +135,6 @@ def _plain(value: Any, key: str = "") -> Any:
         value = min(value, _OFF_THE_SCALE) if key == "limit_used" else value
         return float(f"{value:.7g}") if math.isfinite(value) else None
     return str(value) if isinstance(value, Path | str) else value
-
-
-def listed(names: Sequence[str]) -> str:
-    """The first few names, quoted, and how many more there are."""
-    more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
-    return ", ".join(map(repr, names[:_NAMED])) + more
 
 
 def caveat_rows(caveats: Iterable[str]) -> list[tuple[str, str]]:

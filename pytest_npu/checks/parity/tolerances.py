@@ -3,39 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
-from dataclasses import replace
 
-from pytest_npu.checks.parity.port import Port
+from pytest_npu.checks.parity.entry_point import EntryPoint
+from pytest_npu.checks.parity.tensor_selection import GraphAnalysis
 from pytest_npu.checks.parity.values import describe_tensor, is_float, is_numeric, is_quantized
-from pytest_npu.checks.parity.watch import Survey
 from pytest_npu.checks.parity_options import ParityOptions, Tolerance
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Tensor
 from pytest_npu.text import suggest
 
 
-def options_by_port(ports: Sequence[Port], options: ParityOptions) -> dict[Port, ParityOptions]:
+def options_by_entry(
+    entries: Sequence[EntryPoint], options: ParityOptions
+) -> dict[EntryPoint, ParityOptions]:
     """Each entry of ``per_output`` goes to the first entry point that has that output."""
     __tracebackhide__ = True
-    key2port: dict[str | int, Port] = {}
-    for port in ports:
-        for key in _key2output(port):
-            key2port.setdefault(key, port)
+    key2entry: dict[str | int, EntryPoint] = {}
+    for entry in entries:
+        for key in _key2output(entry):
+            key2entry.setdefault(key, entry)
     for key in options.per_output:
-        if key not in key2port:
-            hint = suggest(str(key), map(str, key2port))
-            raise UsageError(f"per_output names {key!r}; the outputs are {list(key2port)}.{hint}")
-    entries = options.per_output.items()
+        if key not in key2entry:
+            hint = suggest(str(key), map(str, key2entry))
+            raise UsageError(f"per_output names {key!r}; the outputs are {list(key2entry)}.{hint}")
+    given = options.per_output.items()
     return {
-        port: replace(options, per_output={k: v for k, v in entries if key2port[k] is port})
-        for port in ports
+        entry: options.model_copy(
+            update={"per_output": {k: v for k, v in given if key2entry[k] is entry}}
+        )
+        for entry in entries
     }
 
 
-def by_default(port: Port, options: ParityOptions, outputs: Container[int]) -> ParityOptions:
+def by_default(entry: EntryPoint, options: ParityOptions, outputs: Container[int]) -> ParityOptions:
     """Calibrated limits for just these outputs: a user's are not meant for generated inputs."""
-    others = {key for key, index in _key2output(port).items() if index not in outputs}
-    return ParityOptions(
+    others = {key for key, index in _key2output(entry).items() if index not in outputs}
+    return ParityOptions.model_construct(
         per_output=dict.fromkeys(others, Tolerance(ignore=True)),
         samples=options.samples,
         seed=options.seed,
@@ -46,16 +49,16 @@ def by_default(port: Port, options: ParityOptions, outputs: Container[int]) -> P
 
 
 def output_tolerances(
-    port: Port, options: ParityOptions, survey: Survey
+    entry: EntryPoint, options: ParityOptions, analysis: GraphAnalysis
 ) -> tuple[dict[int, Tolerance], list[str]]:
     """The limits of each output to be judged, by its index in the source; and caveats."""
     __tracebackhide__ = True
-    key2output = _key2output(port)
-    wanted = dict.fromkeys(port.graph.outputs, options.tolerance)
+    key2output = _key2output(entry)
+    wanted = dict.fromkeys(entry.graph.outputs, options.tolerance)
     wanted |= {key2output[key]: limits for key, limits in options.per_output.items()}
     found, caveats = {}, []
     for index, limits in wanted.items():
-        tensor = port.graph.tensors[index]
+        tensor = entry.graph.tensors[index]
         if limits.ignore:
             continue
         if not is_numeric(tensor):
@@ -63,12 +66,12 @@ def output_tolerances(
                 f"output {tensor.name!r} was not compared: it is {describe_tensor(tensor)}"
             )
             continue
-        if limits.max_steps is not None and survey.watch(index, "output").step is None:
+        if limits.max_steps is not None and analysis.select(index, "output").step is None:
             raise UsageError(
                 f"output {tensor.name!r} is not quantized, so max_steps means nothing: use atol"
             )
         if limits.top_k is not None and _classes(tensor) <= limits.top_k:
-            limits = replace(limits, top_k=None, min_agreement=None)
+            limits = limits.model_copy(update={"top_k": None, "min_agreement": None})
             rest = "the other" if limits.explicit else "the calibrated"
             caveats.append(
                 f"top_k cannot fail for output {tensor.name!r}, which has too few scores along "
@@ -76,20 +79,20 @@ def output_tolerances(
             )
         found[index] = limits
     if not found and not options.task:
-        raise UsageError(f"no output of {port.model.name} is left to compare as numbers")
+        raise UsageError(f"no output of {entry.model.name} is left to compare as numbers")
     return found, caveats
 
 
-def _key2output(port: Port) -> dict[str | int, int]:
+def _key2output(entry: EntryPoint) -> dict[str | int, int]:
     """An output's index in the source, by each of its names and by its position as shipped."""
     found: dict[str | int, int] = {
         name: index
-        for names in port.names("outputs")
-        for name, index in zip(names, port.graph.outputs, strict=True)
+        for names in entry.names("outputs")
+        for name, index in zip(names, entry.graph.outputs, strict=True)
         if name
     }
-    shipped2source = {theirs.index: ours.index for ours, theirs in port.outputs}
-    return found | {n: shipped2source[index] for n, index in enumerate(port.target.outputs)}
+    shipped2source = {theirs.index: ours.index for ours, theirs in entry.outputs}
+    return found | {n: shipped2source[index] for n, index in enumerate(entry.target.outputs)}
 
 
 def _classes(tensor: Tensor) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ Array = NDArray[Any]
 Values = dict[int, Array]
 #: In one input of one sample. A check holds several samples at once, each as floats too.
 MAX_INPUT_VALUES = 1 << 26
+_NAMED = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +133,23 @@ def adapt(array: Array, given: Tensor, wanted: Tensor, *, rounded: bool = True) 
     array = array[tuple(slice(length) for length in wanted.shape)]
     widths = [(0, full - length) for full, length in zip(wanted.shape, array.shape, strict=True)]
     return np.pad(array, widths, constant_values=wanted.zero_points[0] if wanted.scales else 0)
+
+
+def same(first: Array, second: Array) -> bool:
+    return np.array_equal(first, second, equal_nan=first.dtype.kind in "fc")
+
+
+def listed(names: Sequence[str]) -> str:
+    """The first few names, quoted, and how many more there are."""
+    more = f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
+    return ", ".join(map(repr, names[:_NAMED])) + more
+
+
+def reason(error: BaseException) -> str:
+    """The cause of an error, in one short line."""
+    findings = getattr(error, "findings", ())
+    text = findings[0].cause if findings else str(error)
+    return " ".join(text.split())[:300] or type(error).__name__
 
 
 def describe_tensor(tensor: Tensor, shape: tuple[int, ...] | None = None) -> str:

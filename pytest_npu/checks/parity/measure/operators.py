@@ -11,18 +11,19 @@ import math
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
 
 import numpy as np
 
-from pytest_npu.checks.parity import boxes
-from pytest_npu.checks.parity.gauge import Excess, Gauge
-from pytest_npu.checks.parity.port import Port
-from pytest_npu.checks.parity.probes import Unavailable, attempt, open_probe
-from pytest_npu.checks.parity.reference import HostRun, NoReference
-from pytest_npu.checks.parity.twins import FLOAT_STEP
-from pytest_npu.checks.parity.values import Array, Sample, Values, is_quantized
-from pytest_npu.checks.parity.watch import Survey, Watch
+from pytest_npu.checks.parity.entry_point import EntryPoint
+from pytest_npu.checks.parity.measure import boxes
+from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun
+from pytest_npu.checks.parity.measure.probes import Unavailable, attempt, open_probe
+from pytest_npu.checks.parity.measure.tensor_stats import TensorStats
+from pytest_npu.checks.parity.measurements import Fault, LimitUse, OperatorCheck
+from pytest_npu.checks.parity.reference.runs import HostRun, NoReference
+from pytest_npu.checks.parity.reference.twins import FLOAT_STEP
+from pytest_npu.checks.parity.tensor_selection import GraphAnalysis, SelectedTensor
+from pytest_npu.checks.parity.values import Array, Sample, Values, is_quantized, same
 from pytest_npu.checks.subject import Subject
 from pytest_npu.files import MIB
 from pytest_npu.model import Model, Operator, Subgraph
@@ -39,31 +40,11 @@ _HISTORY_BYTES = 24 * MIB
 _ENOUGH = 4
 
 
-@dataclass(frozen=True)
-class Fault:
-    """An operator that is wrong by itself, with the NPU's tensors in the samples that show it."""
-
-    op: Operator
-    watch: Watch
-    excess: Excess
-    history: list[Values]
-    #: The most that one value may be off, if the operator rounds just once.
-    limit: float | None
-
-
-@dataclass
-class Audit:
-    #: In graph order.
-    faults: list[Fault] = field(default_factory=list)
-    #: For each sample, the tensors that the caller asked for.
-    shown: list[Values] = field(default_factory=list)
-
-
-class _StepGauge:
+class _StepStats:
     """For an operator that rounds once, to a quantized result."""
 
-    def __init__(self, watch: Watch) -> None:
-        self.watch, self.broken = watch, ""
+    def __init__(self, selected: SelectedTensor) -> None:
+        self.selected, self.broken = selected, ""
         self._peak = self._kernel_peak = self._size = 0.0
         self._sum = self._kernel_sum = self._values = 0
 
@@ -85,51 +66,73 @@ class _StepGauge:
     @property
     def _step(self) -> float:
         # Wide types have more steps than an accelerator's tables and multipliers resolve.
-        return max(self.watch.step or 1, FLOAT_STEP * self._size)
+        return max(self.selected.step or 1, FLOAT_STEP * self._size)
 
     @property
     def limit(self) -> float:
         return max(STEPS * self._step, self._step + self._kernel_peak)
 
-    def calibrated(self) -> Excess:
+    def calibrated(self) -> LimitUse:
+        if self.broken:
+            return LimitUse(math.inf, self.broken)
         step, limit = self._step, self.limit
         text = f"is off by up to {self._peak:g} steps; rounding explains {limit:g}"
         mean, allowed = (total / max(self._values, 1) for total in (self._sum, self._kernel_sum))
         lean = abs(mean) / (MEAN_STEPS * step + abs(allowed))
         if lean > 1 >= self._peak / limit:
-            return Excess(lean, f"is off by {mean:+.2f} steps on average, which is no rounding")
-        return Excess(self._peak / limit, text)
+            return LimitUse(lean, f"is off by {mean:+.2f} steps on average, which is no rounding")
+        return LimitUse(self._peak / limit, text)
 
 
-def audit_operators(
+def check_operators(run: ComparisonRun, wrong: Collection[int], *, every: bool) -> OperatorCheck:
+    """Check the operators on a run's kept samples, and whether they add up to its wrong tensors."""
+    if run.subject.source is None:
+        return OperatorCheck(problem="its source is not known")
+    cases = run.cases_to_rerun
+    try:
+        samples = [case.sample for case in cases]
+        faults, shown = find_faults(run.subject, run.entry, samples, show=wrong, every=every)
+    except Unavailable as error:
+        return OperatorCheck(problem=str(error))
+    reproduced = set(wrong if max(run.cases, key=lambda case: case.badness) in cases else ())
+    detections = boxes.post_processed(run.entry.graph)
+    for case, values in zip((case for case in cases if case.got), shown, strict=True):
+        again = boxes.in_order(values, detections, case.truth)
+        reproduced &= {n for n in again.keys() & case.got.keys() if same(again[n], case.got[n])}
+    return OperatorCheck(faults, frozenset(reproduced))
+
+
+def find_faults(
     subject: Subject,
-    port: Port,
+    entry: EntryPoint,
     samples: Sequence[Sample],
     *,
     show: Collection[int] = (),
     every: bool = True,
-) -> Audit:
-    """Check ``every`` operator, or only the delegated ones. Raises ``Unavailable``."""
-    graph, survey = port.graph, Survey(port.graph)
+) -> tuple[list[Fault], list[Values]]:
+    """The wrong operators, and for each sample the NPU's values of the tensors in ``show``.
+
+    It checks ``every`` operator, or only the delegated ones. Raises ``Unavailable``.
+    """
+    graph, analysis = entry.graph, GraphAnalysis(entry.graph)
     # A runtime that hides its graph does not tell which operators are delegated.
     every = every or not subject.delegated
     chosen = [
         op
         for op in graph.operators
-        if any(map(survey.can_expose, op.outputs))
+        if any(map(analysis.can_expose, op.outputs))
         if every or op.calls or (graph.index, op.index) in subject.delegated
         # The unchained copy lacks the other entry points, which may have written the variable.
         if op.name != "READ_VARIABLE" or all(s.subgraph == graph.index for s in samples)
     ]
-    audit = Audit(shown=[{} for sample in samples if sample.subgraph == graph.index])
+    shown: list[Values] = [{} for sample in samples if sample.subgraph == graph.index]
     for group in _groups(graph, chosen):
         try:
-            _audit_group(subject, port, survey, group, samples, show, audit)
+            if faults := _check_group(subject, entry, analysis, group, samples, show, iter(shown)):
+                return faults, shown
         except NoReference as error:
             raise Unavailable(f"the host cannot run single operators: {error}") from None
-        if audit.faults:
-            break
-    return audit
+    return [], shown
 
 
 def _groups(graph: Subgraph, operators: list[Operator]) -> Iterator[list[Operator]]:
@@ -146,30 +149,32 @@ def _groups(graph: Subgraph, operators: list[Operator]) -> Iterator[list[Operato
         yield group
 
 
-def _audit_group(
+def _check_group(
     subject: Subject,
-    port: Port,
-    survey: Survey,
+    entry: EntryPoint,
+    analysis: GraphAnalysis,
     group: list[Operator],
     samples: Sequence[Sample],
     show: Collection[int],
-    audit: Audit,
-) -> None:
-    graph = port.graph
-    results = [index for op in group for index in op.outputs if survey.can_expose(index)]
-    read = [index for op in group for index in op.inputs if survey.can_expose(index)]
+    shown: Iterator[Values],
+) -> list[Fault]:
+    graph = entry.graph
+    results = [index for op in group for index in op.outputs if analysis.can_expose(index)]
+    read = [index for op in group for index in op.inputs if analysis.can_expose(index)]
     read = list(dict.fromkeys(read))
     with attempt():
-        unchained = _unchain(promote(port.source, graph.index), read, results)
-    gauges = _gauges(unchained.subgraphs[0], results)
+        unchained = _unchain(promote(entry.source, graph.index), read, results)
+    index2stats = _stats_for(unchained.subgraphs[0], results)
     detections = boxes.post_processed(graph)
     history: deque[Values] = deque()
-    shown = iter(audit.shown)
     with ExitStack() as stack:
-        probe = open_probe(subject, port, dict.fromkeys([*read, *results]), stack)
-        host = Port.between(unchained, unchained, 0)
+        probe = open_probe(subject, entry, dict.fromkeys([*read, *results]), stack)
+        host = EntryPoint.between(unchained, unchained, 0)
         runs = [HostRun(host, "reference", stack), HostRun(host, "builtin", stack)]
-        if any(isinstance(g, Gauge) and g.watch.kind == "rounded" for g in gauges.values()):
+        if any(
+            isinstance(g, TensorStats) and g.selected.kind == "rounded"
+            for g in index2stats.values()
+        ):
             runs += [HostRun(host, "builtin", stack, twin) for twin in range(2)]
         fresh = False
         for sample in samples:
@@ -177,43 +182,42 @@ def _audit_group(
             for got in probe.run([sample]):
                 forced = [Sample((*sample.inputs, *(got[index] for index in read)), fresh=fresh)]
                 truth, *twins = (run.run(forced)[0] for run in runs)
-                fresh, truth = False, boxes.tidy(truth, detections)
+                fresh, truth = False, boxes.in_order(truth, detections)
                 next(shown).update({index: got[index] for index in show if index in got})
-                got, *twins = (boxes.tidy(values, detections, truth) for values in (got, *twins))
-                for index, gauge in gauges.items():
-                    alike = twins if gauge.watch.kind == "rounded" else twins[:1]
-                    gauge.add(got[index], truth[index], [t[index] for t in alike], truth[index])
+                got, *twins = (
+                    boxes.in_order(values, detections, truth) for values in (got, *twins)
+                )
+                for index, stats in index2stats.items():
+                    alike = twins if stats.selected.kind == "rounded" else twins[:1]
+                    stats.add(got[index], truth[index], [t[index] for t in alike], truth[index])
                 history.append(got | dict(zip(graph.inputs, sample.inputs, strict=True)))
             size = sum(array.nbytes for array in history[0].values()) if history else 0
             full = len(history) > 1 and size * len(history) > _HISTORY_BYTES
             enough = full or (len(history) >= _ENOUGH and len(history) % _ENOUGH == 0)
-            if enough and any(_verdict(gauge).ratio > 1 for gauge in gauges.values()):
+            if enough and any(stats.calibrated().ratio > 1 for stats in index2stats.values()):
                 break
             if full:
                 history.popleft()
-    for index, gauge in gauges.items():
-        excess = _verdict(gauge)
-        if excess.ratio > 1 and (op := graph.producer(index)):
-            watch = survey.watch(index, "operator")
-            limit = gauge.limit if isinstance(gauge, _StepGauge) else None
-            audit.faults.append(Fault(op, watch, excess, list(history), limit))
+    faults = []
+    for index, stats in index2stats.items():
+        if (use := stats.calibrated()).ratio > 1 and (op := graph.producer(index)):
+            label, has_macs = analysis.select(index, "operator").label, graph.macs(op) > 0
+            limit = stats.limit if isinstance(stats, _StepStats) else None
+            faults.append(Fault(op.index, index, label, use, has_macs, list(history), limit))
+    return faults
 
 
-def _verdict(gauge: Gauge | _StepGauge) -> Excess:
-    return Excess(math.inf, gauge.broken) if gauge.broken else gauge.calibrated()
-
-
-def _gauges(graph: Subgraph, results: list[int]) -> dict[int, Gauge | _StepGauge]:
-    survey = Survey(graph)
-    gauges: dict[int, Gauge | _StepGauge] = {}
+def _stats_for(graph: Subgraph, results: list[int]) -> dict[int, TensorStats | _StepStats]:
+    analysis = GraphAnalysis(graph)
+    index2stats: dict[int, TensorStats | _StepStats] = {}
     for index in results:
-        watch, op = survey.watch(index, "operator"), graph.producer(index)
+        selected, op = analysis.select(index, "operator"), graph.producer(index)
         # Loops and recurrent cells round many times over, so only twins can tell how much.
         state = (graph.tensors[n].is_variable for n in (op.inputs if op else ()) if n >= 0)
         repeats = any(state) or (op and op.calls)
-        simple = is_quantized(watch.tensor) and watch.kind == "rounded" and not repeats
-        gauges[index] = _StepGauge(watch) if simple else Gauge(watch)
-    return gauges
+        simple = is_quantized(selected.tensor) and selected.kind == "rounded" and not repeats
+        index2stats[index] = _StepStats(selected) if simple else TensorStats(selected)
+    return index2stats
 
 
 def _unchain(model: Model, read: list[int], results: list[int]) -> Model:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from pytest_npu.checks.parity import sources
-from pytest_npu.checks.parity.generate import quantizer_range
-from pytest_npu.checks.parity.port import Port
-from pytest_npu.checks.parity.sources import StoredArray
+from pytest_npu.checks.parity.entry_point import EntryPoint
+from pytest_npu.checks.parity.inputs import files
+from pytest_npu.checks.parity.inputs.files import StoredArray
+from pytest_npu.checks.parity.inputs.generate import quantizer_range
 from pytest_npu.checks.parity.values import (
     Array,
     Sample,
@@ -67,7 +67,7 @@ class Slot:
         """One sample's array, as the source's tensor stores it."""
         if self.is_input:
             check_size(self.shipped, tuple(getattr(value, "shape", self.shape)))
-        array = self._picture(value) if hasattr(value, "getbands") else sources.as_array(value)
+        array = self._picture(value) if hasattr(value, "getbands") else files.as_array(value)
         if (shape := self._completed(array.shape)) is not None:
             array = array.reshape(shape)
         tensor = self._fitting(array.shape)
@@ -96,7 +96,7 @@ class Slot:
             wanted = describe_tensor(tensor, shape)
             raise UsageError(f"input {tensor.name!r} is {wanted}, not a picture: give preprocess")
         height, width, colours = (*shape[2:], shape[1]) if planar else shape[1:]
-        image = sources.eight_bit(image).convert("RGB" if colours == 3 else "L")
+        image = files.eight_bit(image).convert("RGB" if colours == 3 else "L")
         image = image.resize((width, height), _BILINEAR)
         pixels = np.asarray(image).reshape(1, height, width, colours)
         pixels = pixels.transpose(0, 3, 1, 2) if planar else pixels
@@ -153,19 +153,19 @@ class Reader:
                     yield "", self._row(item)
 
     def _is_file(self, item: str | os.PathLike[str]) -> bool:
-        known = Path(item).suffix.lower() in sources.IMAGES + sources.ARRAYS
+        known = Path(item).suffix.lower() in files.IMAGES + files.ARRAYS
         return known or not self._preprocess
 
     def _files(self, path: Path) -> Iterator[tuple[str, Row]]:
-        files, unread = sources.files_in(path) if path.is_dir() else ([path], [])
+        paths, unread = files.files_in(path) if path.is_dir() else ([path], [])
         self._unread += unread
-        for file in files:
+        for file in paths:
             name = file.relative_to(path).as_posix() if file != path else file.name
-            if file.suffix.lower() in sources.IMAGES:
-                image = sources.open_image(file)
+            if file.suffix.lower() in files.IMAGES:
+                image = files.open_image(file)
                 yield name, self._row(self._preprocess(image) if self._preprocess else image)
-            elif file.suffix.lower() in sources.ARRAYS:
-                yield from ((name, row) for _, row in self.rows(sources.open_arrays(file)))
+            elif file.suffix.lower() in files.ARRAYS:
+                yield from ((name, row) for _, row in self.rows(files.open_arrays(file)))
             else:
                 found = "is not a .npy, a .npz, a picture or a folder"
                 raise UsageError(f"{self._what} {file} {found if file.exists() else 'is missing'}")
@@ -173,7 +173,7 @@ class Reader:
     def _columns(self, data: Any) -> list[Any] | None:
         """An array for each slot, if that is what ``data`` is, rather than a series of samples."""
         if isinstance(data, Mapping):
-            return sources.pick(data, self._namings, self._what)
+            return files.pick(data, self._namings, self._what)
         if isinstance(data, np.ndarray | StoredArray) or not isinstance(data, Iterable):
             return [data]
         several = isinstance(data, list | tuple) and len(data) == len(self._slots) > 1
@@ -198,7 +198,7 @@ class Reader:
     def _row(self, item: Any) -> Row:
         slots = self._slots
         if isinstance(item, Mapping):
-            item = sources.pick(item, self._namings, self._what)
+            item = files.pick(item, self._namings, self._what)
         elif not isinstance(item, list | tuple):
             item = [item]
         elif len(slots) == 1 and not any(isinstance(part, np.ndarray) for part in item):
@@ -217,27 +217,29 @@ def _is_row(item: Any) -> bool:
 
 
 def given_samples(
-    port: Port,
+    entry: EntryPoint,
     shapes: Sequence[tuple[int, ...]],
     inputs: Any,
     options: ParityOptions,
     unread: list[str],
 ) -> Iterator[Sample]:
     slots = [
-        Slot(source, shipped, shape, port.graph, True)
-        for (source, shipped), shape in zip(port.inputs, shapes, strict=True)
+        Slot(source, shipped, shape, entry.graph, True)
+        for (source, shipped), shape in zip(entry.inputs, shapes, strict=True)
     ]
-    namings = [*port.names("inputs"), ["x"], ["inputs"], ["images"]]
+    namings = [*entry.names("inputs"), ["x"], ["inputs"], ["images"]]
     rows = islice(Reader(slots, namings, options.preprocess, unread).rows(inputs), options.samples)
     for number, (name, row) in enumerate(rows):
-        yield Sample(row, port.graph.index, fresh=number == 0, name=name)
+        yield Sample(row, entry.graph.index, fresh=number == 0, name=name)
 
 
-def annotated(samples: Iterable[Sample], port: Port, options: ParityOptions) -> Iterator[Sample]:
+def annotated(
+    samples: Iterable[Sample], entry: EntryPoint, options: ParityOptions
+) -> Iterator[Sample]:
     """Give each sample its label and its stored outputs."""
     whole = options.samples is None
     if (labels := options.labels) is not None:
-        labels = sources.read_labels(Path(labels)) if _is_path(labels) else labels
+        labels = files.read_labels(Path(labels)) if _is_path(labels) else labels
         if isinstance(labels, Mapping):
             samples = (replace(sample, label=_label_of(sample, labels)) for sample in samples)
         else:
@@ -245,11 +247,11 @@ def annotated(samples: Iterable[Sample], port: Port, options: ParityOptions) -> 
             samples = (replace(sample, label=label) for sample, label in pairs)
     if options.expected is not None:
         slots = [
-            Slot(ours, theirs, theirs.shape, port.graph, False) for ours, theirs in port.outputs
+            Slot(ours, theirs, theirs.shape, entry.graph, False) for ours, theirs in entry.outputs
         ]
-        rows = Reader(slots, port.names("outputs")).rows(options.expected)
+        rows = Reader(slots, entry.names("outputs")).rows(options.expected)
         samples = (
-            replace(sample, expected=dict(zip(port.graph.outputs, row, strict=True)))
+            replace(sample, expected=dict(zip(entry.graph.outputs, row, strict=True)))
             for sample, (_, row) in _zipped(samples, rows, "stored outputs", whole)
         )
     return iter(samples)

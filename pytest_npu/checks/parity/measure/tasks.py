@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pytest_npu.checks.parity import boxes
-from pytest_npu.checks.parity.gauge import FACTOR, Excess, ratio
-from pytest_npu.checks.parity.sources import as_array
+from pytest_npu.checks.parity.inputs.files import as_array
+from pytest_npu.checks.parity.measure import boxes
+from pytest_npu.checks.parity.measure.tensor_stats import FACTOR
+from pytest_npu.checks.parity.measurements import LimitUse, TaskMeasurement, ratio
 from pytest_npu.checks.parity.values import Array, Values, real
 from pytest_npu.checks.parity_options import ParityOptions
 from pytest_npu.errors import UsageError
@@ -88,10 +89,10 @@ class Task:
             self.name = getattr(options.task, "__name__", "<lambda>").replace("<lambda>", "score")
             self._read, self._score = (lambda _, outputs: list(outputs.values())), options.task
         self._count = self._twin_runs = 0
-        self._npu = self._reference = self._wobble = 0.0
+        self._npu = self._reference = self._twin_changes = 0.0
         self._first: list[Array] = []
         #: Whether the reference's answer ever changes.
-        self.varied = False
+        self._varied = False
 
     def add(self, got: Values, reference: Values, twins: Sequence[Values], label: Any) -> None:
         theirs, ours, *others = map(self._predict, (reference, got, *twins))
@@ -101,23 +102,20 @@ class Task:
             self._check_classes(reference, label)
         answer = theirs if isinstance(theirs, list) else [theirs]
         self._first = self._first or answer
-        self.varied = self.varied or not all(map(np.array_equal, answer, self._first))
+        self._varied = self._varied or not all(map(np.array_equal, answer, self._first))
         self._count += 1
         self._twin_runs += len(twins)
         self._reference += score
         self._npu += self._number(ours, truth)
-        self._wobble += sum(abs(self._number(twin, truth) - score) / len(others) for twin in others)
+        self._twin_changes += sum(
+            abs(self._number(twin, truth) - score) / len(others) for twin in others
+        )
 
-    @property
-    def hopeless(self) -> bool:
-        """No result could score below the reference's."""
-        return isinstance(self._options.task, str) and self._reference == 0
-
-    @property
-    def out_of_reach(self) -> bool:
-        """The reference itself scores below ``min_score``."""
+    def measurement(self) -> TaskMeasurement:
         least = self._options.min_score
-        return least is not None and self.figures()["reference"] < least
+        zero = isinstance(self._options.task, str) and self._reference == 0
+        below = least is not None and self.figures()["reference"] < least
+        return TaskMeasurement(self.name, self._limit_use(), zero, below, not self._varied)
 
     def _check_classes(self, reference: Values, label: Any) -> None:
         scores, given = reference[self._graph.outputs[0]], np.asarray(label)
@@ -144,18 +142,18 @@ class Task:
             unit = 1 if isinstance(self._options.task, str) else abs(self._reference) / count
             # That sample is never the whole score, or a dead NPU would be within it.
             unlucky = min(unit / count, abs(self._reference) / count / 2)
-            allowed = unit * 0.01 + unlucky + FACTOR * self._wobble / count
+            allowed = unit * 0.01 + unlucky + FACTOR * self._twin_changes / count
         npu, reference = self._npu / count, self._reference / count
         return {"npu": npu, "reference": reference, "drop": reference - npu, "max_drop": allowed}
 
-    def excess(self) -> Excess:
+    def _limit_use(self) -> LimitUse:
         npu, reference, drop, allowed = self.figures().values()
         text = f"{self.name} is {npu:.4g} on the NPU and {reference:.4g} on the reference"
         least = self._options.min_score
         if not math.isfinite(drop):
-            return Excess(math.inf, text)
+            return LimitUse(math.inf, text)
         if least is not None and npu < least:
-            return Excess(math.inf, f"{text}; min_score is {least:g}")
+            return LimitUse(math.inf, f"{text}; min_score is {least:g}")
         text += f", a drop of {drop:.3g}; max_drop is {allowed:.3g}"
         guessed = self._options.max_drop is None and not self._twin_runs
-        return Excess(ratio(max(drop - 1e-9, 0), allowed), text, guessed=guessed)
+        return LimitUse(ratio(max(drop - 1e-9, 0), allowed), text, guessed=guessed)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pytest_npu.checks.parity.trial import Case, Trial
+from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun, KeptCase
 from pytest_npu.checks.parity.values import Array, numbers, real
 from pytest_npu.files import write_atomically
 from pytest_npu.model import Model
@@ -17,11 +17,11 @@ from pytest_npu.model import Model
 _SHOWN = 3
 
 
-def worst_values(trial: Trial, index: int) -> str:
+def worst_values(run: ComparisonRun, index: int) -> str:
     """The worst samples of a tensor, each with its worst values."""
     errors = [
         (np.nan_to_num(np.abs(_difference(case, index)), nan=np.inf, posinf=np.inf), case)
-        for case in trial.cases
+        for case in run.cases
         if index in case.got and case.got[index].shape == case.truth[index].shape
     ]
     errors = [(error, case) for error, case in errors if error.any()]
@@ -40,7 +40,7 @@ def worst_values(trial: Trial, index: int) -> str:
     return "\n".join(lines)
 
 
-def _difference(case: Case, index: int) -> Array:
+def _difference(case: KeptCase, index: int) -> Array:
     got, truth = case.got[index], case.truth[index]
     with np.errstate(invalid="ignore"):
         difference = got - truth if got.dtype.kind == "c" else numbers(got) - numbers(truth)
@@ -59,31 +59,31 @@ def save_rows(path: Path, rows: Sequence[Sequence[Array]]) -> None:
     write_atomically(path, data.getvalue())
 
 
-def _rows(trial: Trial, case: Case) -> dict[str, Sequence[Array]]:
-    got, truth = ([side[n] for n in trial.port.graph.outputs] for side in (case.got, case.truth))
+def _rows(run: ComparisonRun, case: KeptCase) -> dict[str, Sequence[Array]]:
+    got, truth = ([side[n] for n in run.entry.graph.outputs] for side in (case.got, case.truth))
     # Floats in a quantized output's place are unrounded steps here, but real numbers in a file.
-    tensors = (trial.port.graph.tensors[index] for index in trial.port.graph.outputs)
+    tensors = (run.entry.graph.tensors[index] for index in run.entry.graph.outputs)
     truth = [real(a, t) if a.dtype.kind == "f" else a for a, t in zip(truth, tensors, strict=True)]
     return {"inputs": case.sample.inputs, "npu": got, "expected": truth}
 
 
-def alike_cases(trial: Trial) -> list[Case]:
+def alike_cases(run: ComparisonRun) -> list[KeptCase]:
     """The samples that were kept, or those of them that can be run again with the worst one."""
 
-    def shapes(case: Case) -> object:
-        return [array.shape for row in _rows(trial, case).values() for array in row]
+    def shapes(case: KeptCase) -> object:
+        return [array.shape for row in _rows(run, case).values() for array in row]
 
-    cases = [case for case in trial.cases if case.got]
-    if trial.port.source.stateful:
-        cases = _worst_sequence(trial) or cases
+    cases = [case for case in run.cases if case.got]
+    if run.entry.source.stateful:
+        cases = _worst_sequence(run) or cases
     worst = max(cases, key=lambda case: case.badness)
     return [case for case in cases if shapes(case) == shapes(worst)]
 
 
-def _worst_sequence(trial: Trial) -> list[Case]:
+def _worst_sequence(run: ComparisonRun) -> list[KeptCase]:
     """From one reset to the next, since the saved files record neither resets nor gaps."""
-    sequences: list[list[Case]] = [[]]
-    for case in trial.cases[: trial.unbroken]:
+    sequences: list[list[KeptCase]] = [[]]
+    for case in run.cases[: run.unbroken]:
         if case.sample.fresh:
             sequences.append([])
         if case.got:
@@ -91,9 +91,9 @@ def _worst_sequence(trial: Trial) -> list[Case]:
     return max(sequences, key=lambda cases: max((case.badness for case in cases), default=-1))
 
 
-def save_replay(trial: Trial) -> Path:
-    rows = [_rows(trial, case) for case in alike_cases(trial)]
-    folder = folder_for(trial.subject.artifacts, "parity", trial.subject.model, trial.inputs_id[:8])
+def save_replay(run: ComparisonRun) -> Path:
+    rows = [_rows(run, case) for case in alike_cases(run)]
+    folder = folder_for(run.subject.artifacts, "parity", run.subject.model, run.inputs_id[:8])
     for name in rows[0]:
         save_rows(folder / f"{name}.npz", [row[name] for row in rows])
     return folder

@@ -13,8 +13,7 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
-from pytest_npu.checks.parity.result import listed
-from pytest_npu.checks.parity.values import Array
+from pytest_npu.checks.parity.values import Array, listed
 from pytest_npu.errors import UsageError
 from pytest_npu.files import LFS_MARK, LFS_POINTER, MIB, read_text
 

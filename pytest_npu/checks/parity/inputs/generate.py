@@ -11,8 +11,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from pytest_npu.checks.parity.tensor_selection import MOVES
 from pytest_npu.checks.parity.values import Array, Sample, is_float, is_quantized, real
-from pytest_npu.checks.parity.watch import MOVES
 from pytest_npu.model import Model, Subgraph, Tensor
 
 #: Nothing in a file gives the range of a float input, or of a count. Each is tried in turn,

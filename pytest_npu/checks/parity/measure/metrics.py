@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pytest_npu.checks.parity.gauge import Excess, ratio
+from pytest_npu.checks.parity.measurements import LimitUse, ratio
+from pytest_npu.checks.parity.tensor_selection import SelectedTensor
 from pytest_npu.checks.parity.values import Array, is_quantized, numbers, real
-from pytest_npu.checks.parity.watch import Watch
 from pytest_npu.checks.parity_options import Tolerance
 from pytest_npu.text import percent
 
@@ -20,8 +20,8 @@ _SLACK = 1 + 1e-6
 class Metrics:
     """The worst value of each figure over a stream of samples, on real numbers."""
 
-    def __init__(self, watch: Watch, tolerance: Tolerance) -> None:
-        self._watch, self._tolerance = watch, tolerance
+    def __init__(self, selected: SelectedTensor, tolerance: Tolerance) -> None:
+        self._selected, self._tolerance = selected, tolerance
         self.max_error = 0.0
         self.cosine = 1.0
         self.snr_db = math.inf
@@ -35,7 +35,7 @@ class Metrics:
             self._reshaped = True
             return
         ours, theirs = (
-            numbers(real(array, self._watch.tensor)).astype(np.float64, copy=False)
+            numbers(real(array, self._selected.tensor)).astype(np.float64, copy=False)
             for array in (got, reference)
         )
         if self._tolerance.top_k and ours.ndim and ours.size:
@@ -61,32 +61,32 @@ class Metrics:
 
     @property
     def max_steps(self) -> float | None:
-        tensor, step = self._watch.tensor, self._watch.step
+        tensor, step = self._selected.tensor, self._selected.step
         if step is None:
             return None
         return round(self.max_error / (max(tensor.scales) if is_quantized(tensor) else step), 3)
 
-    def explicit(self) -> Excess:
+    def explicit(self) -> LimitUse:
         """The user's limit that is most nearly, or most badly, broken."""
-        return max(self._excesses(), key=lambda excess: excess.ratio)
+        return max(self._uses(), key=lambda use: use.ratio)
 
-    def _excesses(self) -> Iterator[Excess]:
+    def _uses(self) -> Iterator[LimitUse]:
         limits = self._tolerance
         if self._reshaped:
-            yield Excess(math.inf, "has another shape than the reference")
+            yield LimitUse(math.inf, "has another shape than the reference")
         if limits.max_steps is not None and (steps := self.max_steps) is not None:
             text = f"is off by up to {steps:g} steps; max_steps is {limits.max_steps:g}"
-            yield Excess(ratio(steps, limits.max_steps), text)
+            yield LimitUse(ratio(steps, limits.max_steps), text)
         if limits.atol is not None or limits.rtol is not None:
             atol, rtol = limits.atol or 0, limits.rtol or 0
             text = f"is off by up to {self.max_error:.4g}; atol is {atol:g} and rtol {rtol:g}"
-            yield Excess(ratio(self._atol, atol * _SLACK), text)
+            yield LimitUse(ratio(self._atol, atol * _SLACK), text)
         if limits.min_cosine is not None:
             text = f"has a cosine of {self.cosine:.6f}; min_cosine is {limits.min_cosine:g}"
-            yield Excess(ratio(1 - self.cosine, 1 - limits.min_cosine), text)
+            yield LimitUse(ratio(1 - self.cosine, 1 - limits.min_cosine), text)
         if limits.min_snr_db is not None:
             text = f"has an SNR of {self.snr_db:.1f} dB; min_snr_db is {limits.min_snr_db:g}"
-            yield Excess(10 ** min((limits.min_snr_db - self.snr_db) / 20, 100), text)
+            yield LimitUse(10 ** min((limits.min_snr_db - self.snr_db) / 20, 100), text)
         if limits.top_k is not None:
             least = 1.0 if limits.min_agreement is None else limits.min_agreement
             share = self._agreed / self._rows if self._rows else 0.0
@@ -94,7 +94,7 @@ class Metrics:
                 f"has the reference's best class among its best {limits.top_k} in "
                 f"{percent(share)} of {self._rows} rankings; {percent(least)} is required"
             )
-            yield Excess(ratio(1 - share, 1 - least), text)
+            yield LimitUse(ratio(1 - share, 1 - least), text)
 
     def would_pass(self) -> str:
         """The tightest limits that these samples meet."""

@@ -11,17 +11,16 @@ from importlib.metadata import version
 
 import numpy as np
 
-from pytest_npu.checks.parity import cache
-from pytest_npu.checks.parity.port import Port
-from pytest_npu.checks.parity.probes import reason
-from pytest_npu.checks.parity.twins import twin_model, twin_sample
-from pytest_npu.checks.parity.values import Sample, Values, describe_tensor, fingerprint
+from pytest_npu.checks.parity.entry_point import EntryPoint
+from pytest_npu.checks.parity.reference import cache
+from pytest_npu.checks.parity.reference.twins import twin_model, twin_sample
+from pytest_npu.checks.parity.values import Sample, Values, describe_tensor, fingerprint, reason
 from pytest_npu.checks.parity_options import REFERENCES, ParityOptions
 from pytest_npu.checks.subject import Subject
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Model
-from pytest_npu.model.tflite.edit import expose, repair
-from pytest_npu.runtime import LoadOptions, RemoteInterpreter, host_agent
+from pytest_npu.model.tflite.edit import expose
+from pytest_npu.runtime.executor import Executor, open_on_host
 from pytest_npu.runtime.values import Kernels
 
 #: A long run has calibrated itself by then, and goes on with two twins and no cache.
@@ -44,44 +43,42 @@ class HostRun:
     """A model on the host, loaded on first use. ``twin`` makes it that twin of itself."""
 
     def __init__(
-        self, port: Port, kernels: Kernels, stack: ExitStack, twin: int | None = None
+        self, entry: EntryPoint, kernels: Kernels, stack: ExitStack, twin: int | None = None
     ) -> None:
-        self._port, self._stack, self._twin = port, stack, twin
+        self._entry, self._stack, self._twin = entry, stack, twin
         self.kernels, *self._untried = _CHOICES[kernels]
-        self._interpreter: RemoteInterpreter | None = None
+        self._executor: Executor | None = None
 
     def run(self, samples: Sequence[Sample], *, rounded: bool = True) -> list[Values]:
-        port, twin = self._port, self._twin
+        entry, twin = self._entry, self._twin
         if twin is not None:
             # Seeded by the inputs, so that a result does not depend on what came from the cache.
             rng = np.random.default_rng([twin, int(fingerprint(samples[:1])[:8], 16)])
-            samples = [twin_sample(port.source, sample, rng) for sample in samples]
+            samples = [twin_sample(entry.source, sample, rng) for sample in samples]
         while True:
             loaded = False
             try:
-                self._interpreter = self._interpreter or self._load()
+                self._executor = self._executor or self._load()
                 loaded = True
-                results = list(port.run(self._interpreter, samples, rounded=rounded))
+                results = list(entry.run(self._executor, samples, rounded=rounded))
             except _REFUSALS as error:
                 # Reference kernels that load a graph refuse only inputs that are not valid.
                 if not self._untried or (loaded and self.kernels == "reference"):
                     raise NoReference(reason(error)) from None
-                if self._interpreter:
-                    self._interpreter.close()
-                self._interpreter, self.kernels = None, self._untried.pop(0)
+                if self._executor:
+                    self._executor.close()
+                self._executor, self.kernels = None, self._untried.pop(0)
                 continue
-            if port.source.stateful:  # Other kernels would start without the state.
+            if entry.source.stateful:  # Other kernels would start without the state.
                 self._untried.clear()
             return results
 
-    def _load(self) -> RemoteInterpreter:
-        port, model = self._port, self._port.model
+    def _load(self) -> Executor:
+        entry, model = self._entry, self._entry.model
         if self._twin is not None:
-            twin = twin_model(port.source, self._twin)
-            model = expose(twin, port.target.outputs, port.graph.index)
-        opened = host_agent().open(repair(model), LoadOptions(kernels=self.kernels))
-        self._stack.enter_context(opened).allocate_tensors()
-        return opened
+            twin = twin_model(entry.source, self._twin)
+            model = expose(twin, entry.target.outputs, entry.graph.index)
+        return self._stack.enter_context(open_on_host(model, self.kernels))
 
 
 @dataclass(frozen=True)
@@ -108,10 +105,12 @@ def _host() -> tuple[str, str]:
 
 
 class References:
+    """Computes the reference and its twins for each batch of samples, or reads them from disk."""
+
     def __init__(
         self,
         subject: Subject,
-        shipped: Port,
+        shipped: EntryPoint,
         inner: Iterable[int],
         options: ParityOptions,
         stack: ExitStack,
@@ -120,13 +119,15 @@ class References:
     ) -> None:
         source, graph = shipped.source, shipped.graph
         self._subject, self._options, self._stack = subject, options, stack
-        self._port = Port.between(source, source, graph.index, {index: index for index in inner})
-        self._host = HostRun(self._port, "reference", stack)
-        self._board: RemoteInterpreter | None = None
+        self._entry = EntryPoint.between(
+            source, source, graph.index, {index: index for index in inner}
+        )
+        self._host = HostRun(self._entry, "reference", stack)
+        self._board: Executor | None = None
         self._other = None
         if options.reference not in REFERENCES:
             self._other = HostRun(_other_model(shipped, options), "reference", stack)
-        self._stands_in = self._other is not None or options.expected is not None
+        self._stands_in = not options.against_source
         #: Why the source cannot be run on the host, once that is known.
         self.problem = "" if subject.source else "its source is not known"
         self._calibrate = calibrate
@@ -149,7 +150,7 @@ class References:
         return self.problem or f"the host cannot run copies that round otherwise: {self._refusal}"
 
     def compute(self, samples: Sequence[Sample], *, last: bool) -> list[Reference]:
-        own = [sample for sample in samples if sample.subgraph == self._port.graph.index]
+        own = [sample for sample in samples if sample.subgraph == self._entry.graph.index]
         base, *twins = self._runs(samples, last) or [[{} for _ in own]]
         self._seen += len(samples)
         outputs: list[Values] = [sample.expected or {} for sample in own]
@@ -167,17 +168,17 @@ class References:
         twins = self._pick_twins(len(samples))
         if self._options.reference == "board":
             self._board = self._board or self._stack.enter_context(
-                self._subject.open_cpu(self._port.model)
+                self._subject.open_cpu(self._entry.model)
             )
-            return [list(self._port.run(self._board, samples)), *self._run_twins(samples)]
+            return [list(self._entry.run(self._board, samples)), *self._run_twins(samples)]
         if self.problem:
             return None
-        # State lives in the interpreters, which a cached stretch would leave behind.
+        # State lives in the interpreters, which a cached batch would leave behind.
         whole = last and not self._seen
         key = ""
-        if whole or (not self._port.source.stateful and self._seen < SETTLED_AFTER):
-            port = self._port
-            key = fingerprint(samples, port.model.sha256, port.graph.index, len(twins), _host())
+        if whole or (not self._entry.source.stateful and self._seen < SETTLED_AFTER):
+            entry = self._entry
+            key = fingerprint(samples, entry.model.sha256, entry.graph.index, len(twins), _host())
         if key and (runs := cache.recall(key)):
             return runs
         try:
@@ -193,12 +194,12 @@ class References:
 
     def _pick_twins(self, samples: int) -> list[HostRun]:
         if self._twins is None:
-            graph = self._port.graph
+            graph = self._entry.graph
             large = sum(map(graph.macs, graph.operators)) > _LARGE_MACS and samples >= 4
             # The fast kernels cost a tenth of the reference, and round in their own ways too.
             kernels: list[Kernels] = ["builtin", "default"]
             self._twins = [
-                HostRun(self._port, kernels[number % 2], self._stack, number)
+                HostRun(self._entry, kernels[number % 2], self._stack, number)
                 for number in range((4 if large else 6) if self._calibrate else 0)
             ]
         if self._seen >= SETTLED_AFTER:
@@ -216,12 +217,12 @@ class References:
         return runs
 
 
-def _other_model(shipped: Port, options: ParityOptions) -> Port:
-    port = Port.between(shipped.source, Model.load(options.reference), shipped.graph.index)
-    for ours, theirs in port.inputs + port.outputs:
+def _other_model(shipped: EntryPoint, options: ParityOptions) -> EntryPoint:
+    entry = EntryPoint.between(shipped.source, Model.load(options.reference), shipped.graph.index)
+    for ours, theirs in entry.inputs + entry.outputs:
         if ours.size != theirs.size and ours.shape and theirs.shape and "/pad" not in ours.name:
             raise UsageError(
-                f"reference {port.model.name} does not fit: expected {ours.name!r} as "
+                f"reference {entry.model.name} does not fit: expected {ours.name!r} as "
                 f"{describe_tensor(ours)}, given {theirs.name!r} as {describe_tensor(theirs)}"
             )
-    return port
+    return entry

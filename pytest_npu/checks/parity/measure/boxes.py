@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from pytest_npu.checks.parity.tensor_selection import DETECTION
 from pytest_npu.checks.parity.values import Array, Values
-from pytest_npu.checks.parity.watch import DETECTION
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Subgraph
 
@@ -51,7 +51,7 @@ def _table(values: Values, tensors: Sequence[int]) -> Array:
     return table[: int(np.clip(np.nan_to_num(count.ravel()[0]), 0, len(table)))]
 
 
-def tidy(values: Values, tensors: Sequence[int], like: Values | None = None) -> Values:
+def in_order(values: Values, tensors: Sequence[int], like: Values | None = None) -> Values:
     """Blank the rows past the count, and put matching detections in the order of ``like``."""
     if not tensors or not values.keys() >= set(tensors):
         return values

@@ -5,15 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from pytest_npu.checks.parity.values import Array, Sample, Values, adapt
+from pytest_npu.checks.parity.values import Sample, Values, adapt
 from pytest_npu.errors import ModelError
 from pytest_npu.model import Model, Subgraph, Tensor
 from pytest_npu.model.tflite.edit import expose
-
-if TYPE_CHECKING:
-    from pytest_npu.runtime import RemoteInterpreter
+from pytest_npu.runtime.executor import Executor
 
 Pair = tuple[Tensor, Tensor]
 Side = Literal["inputs", "outputs"]
@@ -24,7 +22,7 @@ def signature_of(model: Model, subgraph: int) -> str | None:
 
 
 @dataclass(frozen=True, eq=False)
-class Port:
+class EntryPoint:
     """One entry point of ``source``, and the tensors of ``model`` that stand for its own."""
 
     source: Model
@@ -38,7 +36,7 @@ class Port:
     @classmethod
     def between(
         cls, source: Model, model: Model, subgraph: int, extra: Mapping[int, int] | None = None
-    ) -> Port:
+    ) -> EntryPoint:
         """``extra`` maps further tensors of the source to those of ``model``, to be exposed."""
         key = signature_of(source, subgraph) if subgraph else None
         if key is not None and key not in model.signatures:
@@ -66,10 +64,9 @@ class Port:
             [keys.get(ours.index, "") for ours, _ in pairs],
         ]
 
-    def shapes(self, interpreter: RemoteInterpreter) -> list[tuple[int, ...]]:
+    def shapes(self, executor: Executor) -> list[tuple[int, ...]]:
         """The shapes that the model's inputs have now."""
-        details = () if self.key or interpreter.closed else interpreter.get_input_details()
-        known = {detail["index"]: tuple(detail["shape"].tolist()) for detail in details}
+        known = {} if self.key or executor.closed else executor.input_shapes()
         return [known.get(theirs.index, theirs.shape) for _, theirs in self.inputs]
 
     def feed(self, sample: Sample) -> Values:
@@ -85,44 +82,24 @@ class Port:
         }
 
     def run(
-        self, interpreter: RemoteInterpreter, samples: Sequence[Sample], *, rounded: bool = True
+        self, executor: Executor, samples: Sequence[Sample], *, rounded: bool = True
     ) -> Iterator[Values]:
         """The results of these samples. One for another entry point runs only for its state."""
         resets = 0
 
-        def stretch(sample: Sample) -> object:
+        def group(sample: Sample) -> tuple[int, int]:
             nonlocal resets
             resets += sample.fresh and self.source.stateful
-            return resets, sample.subgraph, [array.shape for array in sample.inputs]
+            return resets, sample.subgraph
 
-        for _, run in groupby(samples, stretch):
-            alike = list(run)
+        for (_, subgraph), grouped in groupby(samples, group):
+            alike, own = list(grouped), subgraph == self.graph.index
             if alike[0].fresh and self.source.stateful:
-                interpreter.reset_state()
-            if alike[0].subgraph == self.graph.index:
-                for values in self._invoke(interpreter, alike):
+                executor.reset_state()
+            entry = self if own else EntryPoint.between(self.source, self.model, subgraph)
+            for values in executor.run_feeds([entry.feed(sample) for sample in alike], entry.key):
+                if own:
                     yield self.read(values, rounded=rounded)
-            else:
-                other = Port.between(self.source, self.model, alike[0].subgraph)
-                list(other._invoke(interpreter, alike))
-
-    def _invoke(self, interpreter: RemoteInterpreter, samples: list[Sample]) -> Iterator[Values]:
-        feeds = [self.feed(sample) for sample in samples]
-        if self.key is not None:
-            signature = self.model.signatures[self.key]
-            runner = interpreter.get_signature_runner(self.key)
-            for feed in feeds:
-                got = runner(**{name: feed[index] for name, index in signature.inputs.items()})
-                yield {index: got[name] for name, index in signature.outputs.items()}
-            return
-        shapes = zip(feeds[0].items(), self.shapes(interpreter), strict=True)
-        if changed := [(n, array.shape) for (n, array), shape in shapes if array.shape != shape]:
-            for index, shape in changed:
-                interpreter.resize_tensor_input(index, shape)
-            interpreter.allocate_tensors()
-        rows: list[list[Array]] = [[feed[n] for n in self.target.inputs] for feed in feeds]
-        for outputs in interpreter.run_many(rows):
-            yield dict(zip(self.target.outputs, outputs, strict=True))
 
 
 _SIDES: tuple[Side, Side] = ("inputs", "outputs")

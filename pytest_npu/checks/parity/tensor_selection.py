@@ -35,18 +35,25 @@ _BUDGET = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
-class Watch:
+class SelectedTensor:
+    """A tensor to be compared, and how.
+
+    A *head* is what the network computes before softmax, arg-max or post-processing hides the
+    detail. A *waypoint* is an intermediate tensor on the way there.
+    """
+
     tensor: Tensor
     role: Role
     kind: Kind
     #: One rounding step, in stored units; ``None`` for floats that were never quantized.
     step: float | None
+    #: What messages call it.
     label: str
     #: For a head, the outputs that are computed from it.
     feeds: frozenset[int] = frozenset()
 
 
-class Survey:
+class GraphAnalysis:
     """What one pass through a graph tells of each tensor."""
 
     def __init__(self, graph: Subgraph) -> None:
@@ -79,7 +86,7 @@ class Survey:
             if op.name in MOVES and grids:
                 self._grids[index] = max(self._grids.get(index, 0), *grids)
 
-    def watch(self, index: int, role: Role, feeds: Iterable[int] = ()) -> Watch:
+    def select(self, index: int, role: Role, feeds: Iterable[int] = ()) -> SelectedTensor:
         tensor = self.graph.tensors[index]
         step = self._grids.get(index) if is_float(tensor) else 1.0
         if is_quantized(tensor):
@@ -87,13 +94,15 @@ class Survey:
         label = f"output {tensor.name!r}"
         if role != "output" and (op := self.graph.producer(index)):
             label = f"the result of {op.name} {op.index}"
-        return Watch(tensor, role, self.kinds.get(index, "exact"), step, label, frozenset(feeds))
+        return SelectedTensor(
+            tensor, role, self.kinds.get(index, "exact"), step, label, frozenset(feeds)
+        )
 
     def can_expose(self, index: int) -> bool:
         tensor = self.graph.tensors[index]
         return index in self.live and is_numeric(tensor) and bool(self.graph.producer(index))
 
-    def inner(self, outputs: Iterable[int]) -> list[Watch]:
+    def inner(self, outputs: Iterable[int]) -> list[SelectedTensor]:
         """The tensors behind these outputs that show what the outputs may hide."""
         outputs = list(outputs)
         head2feeds: dict[int, list[int]] = {}
@@ -103,8 +112,8 @@ class Survey:
         heads = [index for index in head2feeds if index not in self.graph.outputs][:MAX_HEADS]
         taken = {*heads, *self.graph.outputs}
         return [
-            *(self.watch(index, "head", head2feeds[index]) for index in sorted(heads)),
-            *(self.watch(index, "waypoint") for index in self._waypoints(outputs, taken)),
+            *(self.select(index, "head", head2feeds[index]) for index in sorted(heads)),
+            *(self.select(index, "waypoint") for index in self._waypoints(outputs, taken)),
         ]
 
     def _heads(self, output: int) -> list[int]:
@@ -128,7 +137,7 @@ class Survey:
         return found
 
     def _waypoints(self, outputs: list[int], taken: set[int]) -> list[int]:
-        """The smallest result in each stretch of the graph. Later layers can wash an error out."""
+        """The smallest result in each part of the graph. Later layers can wash an error out."""
         graph = self.graph
         candidates = [
             graph.tensors[index]

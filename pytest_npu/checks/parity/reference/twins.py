@@ -11,7 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pytest_npu.checks.parity.generate import quantizer_range
+from pytest_npu.checks.parity.inputs.generate import quantizer_range
 from pytest_npu.checks.parity.values import Array, Sample, is_float, is_quantized, stored
 from pytest_npu.model import Model, Operator, Subgraph, Tensor
 

@@ -1,0 +1,1 @@
+"""Running samples on the NPU and measuring the differences. Nothing here gives a status."""

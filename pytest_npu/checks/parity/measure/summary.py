@@ -1,0 +1,65 @@
+"""Summing up a finished run as the plain measurements that ``decide`` takes."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pytest_npu.checks.parity.entry_point import signature_of
+from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun
+from pytest_npu.checks.parity.measure.probes import constants_differ, editable
+from pytest_npu.checks.parity.measurements import Measurements, TensorMeasurement
+from pytest_npu.checks.parity.values import is_quantized
+from pytest_npu.checks.parity.variation import spread
+from pytest_npu.text import count
+
+
+@np.errstate(all="ignore")
+def summarize(run: ComparisonRun, origin: str) -> Measurements:
+    entry, options = run.entry, run.options
+    inputs = count(run.count, f"{origin} input")
+    if origin == "generated":
+        inputs += f" (seed {options.seed})"
+    if len(entry.source.signatures) > 1:
+        inputs += f" of signature {signature_of(entry.source, entry.graph.index)!r}"
+    tensors = {index: _tensor(run, index) for index in run.index2stats}
+    by_default = options.may_check_operators and bool(run.calibrated)
+    constant = all(tensor.variation.reference_constant for tensor in tensors.values())
+    return Measurements(
+        *(tensors, options, origin, run.count, inputs),
+        task=run.task.measurement() if run.task else None,
+        caveats=run.caveats,
+        notes=run.notes,
+        partitions_lost=run.lost,
+        zeros_from=_zeros_from(run, options.against_source and constant),
+        constants_differ=by_default
+        and constants_differ(entry.source, editable(run.subject, entry)),
+    )
+
+
+def _tensor(run: ComparisonRun, index: int) -> TensorMeasurement:
+    stats, selected = run.index2stats[index], run.index2stats[index].selected
+    user_limit = index in run.tolerances and run.tolerances[index].explicit
+    use = run.metrics[index].explicit() if user_limit else stats.calibrated()
+    kept = [(case.got[index], case.truth[index]) for case in run.cases if index in case.got]
+    return TensorMeasurement(
+        *(selected.tensor.name, selected.label, use, selected.role, selected.kind, selected.feeds),
+        user_limit=user_limit,
+        variation=stats.how_it_varied(kept),
+        broken=stats.broken,
+        unstable=index in run.unstable,
+        reference_nan=stats.reference_nan,
+        unexplained=stats.unexplained,
+    )
+
+
+def _zeros_from(run: ComparisonRun, reference_constant: bool) -> str:
+    """An operator that the CPU's kernels are known to get wrong, if the reference shows that."""
+    graph = run.entry.graph
+    for op in graph.operators:
+        if op.name == "BATCH_MATMUL" and any(len(graph.tensors[n].scales) > 1 for n in op.inputs):
+            index = op.outputs[0]
+            seen = [case.truth[index] for case in run.cases if index in case.truth]
+            uniform = not any(map(spread, seen)) if seen else reference_constant
+            if uniform and is_quantized(graph.tensors[index]):
+                return f"{op.name} {op.index}"
+    return ""

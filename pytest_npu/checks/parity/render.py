@@ -1,0 +1,122 @@
+"""A decision in the user's terms: its message and its figures."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from pathlib import Path
+
+from pytest_npu.checks.parity.entry_point import signature_of
+from pytest_npu.checks.parity.judge import JudgedRun
+from pytest_npu.checks.parity.measure.tensor_stats import LIMITS_VERSION
+from pytest_npu.checks.parity.replay import save_replay, worst_values
+from pytest_npu.checks.parity.result import Parity, TensorParity, caveat_rows
+from pytest_npu.checks.parity.values import fingerprint, is_quantized
+from pytest_npu.findings import Finding, describe
+from pytest_npu.text import count
+
+
+def undecided(
+    rows: tuple[tuple[str, str], ...], reference: str, cause: str, remedy: str, seen: str = ""
+) -> Parity:
+    """The result when nothing could be compared."""
+    finding = Finding("parity-inconclusive", "error", cause, remedy, seen)
+    message = describe("Parity is inconclusive: nothing could be compared.", rows, [finding])
+    return Parity("inconclusive", "inconclusive", message, reference, findings=(finding,))
+
+
+def render(judged: JudgedRun | Parity) -> Parity:
+    """The result of a run. The samples of a failure are saved, so that it can name their folder."""
+    if isinstance(judged, Parity):
+        return judged
+    run, decision, options = judged.run, judged.decision, judged.run.options
+    rows = [*run.subject.rows, ("against", f"{run.reference}, on {judged.measurements.inputs}")]
+    notes, caveats, replay = list(decision.notes), list(decision.caveats), None
+    headline = f"The NPU's results match the reference{', with caveats' * bool(caveats)}."
+    if decision.status == "failed":
+        headline = f"The NPU's results differ from the reference: {decision.breaches[0].text}."
+        try:
+            replay = save_replay(run)
+        except OSError as error:
+            notes.append(f"the samples could not be saved for replay: {error}")
+        rows += _failure_rows(judged, replay)
+    elif decision.status == "inconclusive":
+        headline = "Parity is inconclusive."
+    rule = "parity-mismatch" if decision.breaches else "parity-inconclusive"
+    findings = [Finding(rule, "error", *decision.reason)] if decision.reason else []
+    findings += [Finding("parity-inconclusive", "note", note) for note in notes]
+    ratios = [use.ratio for use in decision.uses.values() if use.ratio <= 1 or decision.built_up]
+    ratios += [breach.use.ratio for breach in decision.breaches + decision.unproven]
+    limits = LIMITS_VERSION, list(run.tolerances.values())
+    result = Parity(
+        status=decision.status,
+        summary="",
+        message=describe(headline, [*rows, *caveat_rows(caveats)], findings),
+        reference=run.reference,
+        samples=run.count,
+        findings=tuple(findings),
+        tensors=tuple(_tensor(judged, index) for index in run.index2stats),
+        limit_used=float(max(ratios, default=0)),
+        inputs_id=fingerprint((), run.inputs_id, run.reference, limits, options.inner)[:16],
+        task={"name": run.task.name, **run.task.figures()} if run.task else None,
+        deep=options.deep,
+        replay=replay,
+        caveats=caveats,
+        failed_run=judged if decision.breaches else None,
+    )
+    return replace(result, summary=_summary(result))
+
+
+def _failure_rows(judged: JudgedRun, replay: Path | None) -> list[tuple[str, str]]:
+    run, (first, *others) = judged.run, judged.decision.breaches
+    also = [breach.text for breach in others[:3]]
+    also += [f"and {count(len(others) - 3, 'more tensor')}"] * (len(others) > 3)
+    rows = [("also", "\n".join(also))]
+    if first.index is not None:
+        rows.append(("worst", worst_values(run, first.index)))
+    limits = [_offer(judged, b.index) for b in (first, *others) if b.index in run.metrics]
+    if not limits and not run.task:
+        limits = ["the outputs are within theirs on these inputs; inner=False judges only them"]
+    saved = f"{replay} holds inputs.npz, npu.npz and expected.npz" if replay else ""
+    return [*rows, ("limits", "\n".join(limits[:4])), ("replay", saved)]
+
+
+def _offer(judged: JudgedRun, index: int) -> str:
+    tensor = judged.measurements.tensors[index]
+    variation, generated = tensor.variation, judged.measurements.origin == "generated"
+    if tensor.broken or tensor.unstable or variation.npu_uniform:
+        return f"no tolerance lets {tensor.label} pass"
+    repeats = variation.npu_constant or (generated and variation.npu_repeats)
+    but = ", if it followed the input" if repeats else ""
+    return f"{tensor.label} would pass with {judged.run.metrics[index].would_pass()}{but}"
+
+
+def _tensor(judged: JudgedRun, index: int) -> TensorParity:
+    run, stats, use = judged.run, judged.run.index2stats[index], judged.decision.uses[index]
+    tensor, step = stats.selected.tensor, stats.selected.step
+    scale = max(tensor.scales) if is_quantized(tensor) else 1.0
+    metrics = run.metrics.get(index)
+    steps = stats.error.peak / step if step and stats.selected.kind == "rounded" else None
+    return TensorParity(
+        name=tensor.name,
+        role=stats.selected.role,
+        signature=signature_of(run.entry.source, run.entry.graph.index),
+        passed=bool(use.ratio <= 1 or judged.decision.built_up),
+        limit_used=float(use.ratio),
+        detail=use.text,
+        max_error=stats.error.peak * scale,
+        rms_error=stats.error.rms * scale,
+        max_steps=metrics.max_steps if metrics and steps is not None else steps,
+        cosine=metrics.cosine if metrics else None,
+        snr_db=metrics.snr_db if metrics else None,
+    )
+
+
+def _summary(result: Parity) -> str:
+    if result.status == "inconclusive":
+        return "inconclusive"
+    word = "ok" if result.passed else "FAILED"
+    if result.max_steps is not None:
+        return f"{word}, {count(round(result.max_steps), 'step')}"
+    if result.snr_db is not None and abs(result.snr_db) < 1000:  # Beyond that, one side is zero.
+        return f"{word}, {result.snr_db:.0f} dB"
+    return word
