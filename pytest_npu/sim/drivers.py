@@ -14,6 +14,8 @@ from pytest_npu.sim.machine import Machine
 
 
 class SimPowerDriver(Driver, PowerProtocol):  # type: ignore[misc]
+    """A labgrid power switch for a simulated board."""
+
     def __init__(self, target: Any, machine: Machine) -> None:
         self._machine = machine
         self._powered = True

@@ -47,6 +47,10 @@ def _number(low: float, high: float) -> Callable[[str], str | None]:
     return check
 
 
+def _count(value: str) -> str | None:
+    return None if re.fullmatch("[1-9][0-9]{0,8}", value) else "give a whole number, 1 or more."
+
+
 def _unit(value: str) -> str | None:
     return None if re.fullmatch("[0-9]{1,4}", value) else "a unit is a worker's number, from 0."
 
@@ -71,6 +75,8 @@ FAULTS: dict[str, _Value | None] = {
     "bad-op": _Value("NAME", "CONV_2D", _operator_or_tensor),
     "frozen-output": None,
     "zero-output": None,
+    "one-in": _Value("N", "50", _count),
+    "room-for-one": None,
     "slow": _Value("FACTOR", "3", _number(1, 1_000_000)),
     "latency": _Value("MS", "50", _number(0, 3_600_000)),
     "segfault": None,

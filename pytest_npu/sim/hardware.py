@@ -17,6 +17,8 @@ OTHER_NEUTRON_VERSION, OTHER_MICROCODE = "2.2.2", 0x51A10002
 
 @dataclass(frozen=True)
 class Processor:
+    """A remote processor, as ``/sys/class/remoteproc`` lists it."""
+
     name: str
     #: Its driver and device, as the kernel log names them.
     device: str
@@ -26,6 +28,8 @@ class Processor:
 
 @dataclass(frozen=True)
 class Hardware:
+    """What one kind of simulated board has: its NPU stack, its devices and their limits."""
+
     stack: str
     model: str
     compatible: tuple[str, ...]

@@ -28,6 +28,8 @@ _UINT8, _INT8, _INT32 = schema.TensorType.UINT8, schema.TensorType.INT8, schema.
 
 @dataclass(frozen=True)
 class Result:
+    """A model as the stand-in converter rewrote it."""
+
     model: Model
     converted: tuple[Operator, ...]
     graphs: int

@@ -14,12 +14,14 @@ from pytest_npu.sim.hardware import Hardware
 from pytest_npu.sim.onboard.kernel import COUNTER_WIDTH, KERNEL_LOG, ROOT_VARIABLE
 
 
-class File(NamedTuple):
+class BoardFile(NamedTuple):
+    """The content and mode of one file on a simulated board."""
+
     content: str | bytes
     mode: int = 0o444
 
 
-Files = dict[str, File]
+Files = dict[str, BoardFile]
 BIN, PYTHON_PATH = "/.sim/bin", "/.sim/python"
 #: What a board loses with its power, and what it loses only when it is flashed.
 VOLATILE = ("/dev", "/proc", "/run", "/sys", "/tmp")
@@ -27,8 +29,8 @@ STORED = ("/etc", "/home/root", "/lib/firmware", "/opt", "/root", "/usr/lib")
 _TREE = "/proc/device-tree"
 
 
-def _elf(text: str, size: int = 256) -> File:
-    return File(b"\x7fELF" + f"\0simulated\0{text}\0".encode().ljust(size - 4, b"\0"), 0o644)
+def _elf(text: str, size: int = 256) -> BoardFile:
+    return BoardFile(b"\x7fELF" + f"\0simulated\0{text}\0".encode().ljust(size - 4, b"\0"), 0o644)
 
 
 def kernel_release(hardware: Hardware) -> str:
@@ -38,8 +40,8 @@ def kernel_release(hardware: Hardware) -> str:
 def image(hardware: Hardware, matching_driver: bool) -> Files:
     release = f"NXP i.MX Release Distro {hardware.bsp} (simulated)"
     files = {
-        "/etc/os-release": File(f'ID=fsl-imx-xwayland\nPRETTY_NAME="{release}"\n', 0o644),
-        "/etc/hostname": File(f"{hardware.hostname}\n", 0o644),
+        "/etc/os-release": BoardFile(f'ID=fsl-imx-xwayland\nPRETTY_NAME="{release}"\n', 0o644),
+        "/etc/hostname": BoardFile(f"{hardware.hostname}\n", 0o644),
         **{f"/lib/firmware/{p.firmware}": _elf(p.name, 66896) for p in hardware.processors},
     }
     if hardware.stack == "ethos-u":
@@ -54,50 +56,52 @@ def image(hardware: Hardware, matching_driver: bool) -> Files:
 def npu_files(hardware: Hardware, faults: Collection[str]) -> Files:
     """The files that faults take away or change."""
     enabled = "gpu" not in faults
-    files = {f"{_TREE}/{hardware.node[0]}/status": File("okay\0" if enabled else "disabled\0")}
+    files = {f"{_TREE}/{hardware.node[0]}/status": BoardFile("okay\0" if enabled else "disabled\0")}
     if "delegate-missing" not in faults:
         files[hardware.delegate] = _elf(hardware.stack)
     # The GPU shares the NPU's device and driver on the i.MX 8M Plus.
     if enabled or hardware.stack == "vx":
-        files[hardware.device] = File("", 0 if "device-permission" in faults else 0o600)
+        files[hardware.device] = BoardFile("", 0 if "device-permission" in faults else 0o600)
     return files
 
 
 def kernel_files(hardware: Hardware) -> Files:
     """``/proc``, ``/sys`` and ``/dev`` just after a boot."""
     files = {
-        "/dev/kmsg": File("", 0o644),
-        "/proc/sysrq-trigger": File("", 0o200),
-        "/proc/interrupts": File(_interrupts(hardware), 0o644),
-        "/proc/meminfo": File("MemTotal:        2002684 kB\nMemAvailable:    1500000 kB\n"),
-        "/proc/cpuinfo": File("".join(f"processor\t: {n}\n\n" for n in range(hardware.cpus))),
-        "/proc/version": File(f"Linux version {kernel_release(hardware)} (simulated)\n"),
-        "/proc/sys/kernel/osrelease": File(f"{kernel_release(hardware)}\n"),
-        "/proc/sys/kernel/random/boot_id": File(f"{uuid.uuid4()}\n"),
-        "/sys/devices/soc0/family": File("Freescale i.MX\n"),
-        "/sys/devices/soc0/machine": File(f"{hardware.model}\n"),
-        "/sys/devices/soc0/soc_id": File(f"{hardware.soc_id}\n"),
-        "/sys/devices/soc0/revision": File(f"{hardware.revision}\n"),
-        "/sys/devices/soc0/serial_number": File("51A10000C0FFEE00\n"),
-        "/sys/class/thermal/thermal_zone0/type": File("cpu-thermal\n"),
-        "/sys/class/thermal/thermal_zone0/temp": File("45000\n"),
-        f"/sys/bus/platform/drivers/{hardware.driver}/{hardware.platform_device}/uevent": File(
+        "/dev/kmsg": BoardFile("", 0o644),
+        "/proc/sysrq-trigger": BoardFile("", 0o200),
+        "/proc/interrupts": BoardFile(_interrupts(hardware), 0o644),
+        "/proc/meminfo": BoardFile("MemTotal:        2002684 kB\nMemAvailable:    1500000 kB\n"),
+        "/proc/cpuinfo": BoardFile("".join(f"processor\t: {n}\n\n" for n in range(hardware.cpus))),
+        "/proc/version": BoardFile(f"Linux version {kernel_release(hardware)} (simulated)\n"),
+        "/proc/sys/kernel/osrelease": BoardFile(f"{kernel_release(hardware)}\n"),
+        "/proc/sys/kernel/random/boot_id": BoardFile(f"{uuid.uuid4()}\n"),
+        "/sys/devices/soc0/family": BoardFile("Freescale i.MX\n"),
+        "/sys/devices/soc0/machine": BoardFile(f"{hardware.model}\n"),
+        "/sys/devices/soc0/soc_id": BoardFile(f"{hardware.soc_id}\n"),
+        "/sys/devices/soc0/revision": BoardFile(f"{hardware.revision}\n"),
+        "/sys/devices/soc0/serial_number": BoardFile("51A10000C0FFEE00\n"),
+        "/sys/class/thermal/thermal_zone0/type": BoardFile("cpu-thermal\n"),
+        "/sys/class/thermal/thermal_zone0/temp": BoardFile("45000\n"),
+        f"/sys/bus/platform/drivers/{hardware.driver}/{hardware.platform_device}/uevent": BoardFile(
             f"DRIVER={hardware.driver}\n"
         ),
-        f"/sys/module/{hardware.driver}/initstate": File("live\n"),
-        KERNEL_LOG: File("", 0o644),
+        f"/sys/module/{hardware.driver}/initstate": BoardFile("live\n"),
+        KERNEL_LOG: BoardFile("", 0o644),
         **_device_tree(hardware),
     }
     for cpu in range(hardware.cpus):
         governor = f"/sys/devices/system/cpu/cpu{cpu}/cpufreq/scaling_governor"
-        files[governor] = File("performance\n", 0o644)
+        files[governor] = BoardFile("performance\n", 0o644)
     for index, processor in enumerate(hardware.processors):
         folder = f"/sys/class/remoteproc/remoteproc{index}"
-        files[f"{folder}/name"] = File(f"{processor.name}\n")
-        files[f"/sys/kernel/debug/remoteproc/remoteproc{index}/crash"] = File("", 0o200)
+        files[f"{folder}/name"] = BoardFile(f"{processor.name}\n")
+        files[f"/sys/kernel/debug/remoteproc/remoteproc{index}/crash"] = BoardFile("", 0o200)
         settings = {"state": "offline", "recovery": "enabled", "coredump": "disabled"}
         for name, value in {**settings, "firmware": processor.firmware}.items():
-            files[f"{folder}/{name}"] = File(f"{value}\n", 0o444 if processor.read_only else 0o644)
+            files[f"{folder}/{name}"] = BoardFile(
+                f"{value}\n", 0o444 if processor.read_only else 0o644
+            )
     return files
 
 
@@ -120,7 +124,7 @@ def _device_tree(hardware: Hardware) -> Files:
         properties[f"{folder}/reg"] = struct.pack(">QQ", address, size)
         properties[f"{folder}/compatible"] = "shared-dma-pool\0"
         properties[f"{folder}/phandle"] = properties[f"{node}/memory-region"] = struct.pack(">I", 1)
-    return {f"{_TREE}/{path}": File(value) for path, value in properties.items()}
+    return {f"{_TREE}/{path}": BoardFile(value) for path, value in properties.items()}
 
 
 def _interrupts(hardware: Hardware) -> str:
@@ -178,6 +182,9 @@ def programs(hardware: Hardware, root: str, python: str) -> Files:
     }
     hook = f"import os, npu_sim.hook\nnpu_sim.hook.install(os.environ[{ROOT_VARIABLE!r}])\n"
     return {
-        **{f"{BIN}/{name}": File(f"#!/bin/sh\n{text}\n", 0o755) for name, text in scripts.items()},
-        f"{PYTHON_PATH}/sitecustomize.py": File(hook),
+        **{
+            f"{BIN}/{name}": BoardFile(f"#!/bin/sh\n{text}\n", 0o755)
+            for name, text in scripts.items()
+        },
+        f"{PYTHON_PATH}/sitecustomize.py": BoardFile(hook),
     }

@@ -33,7 +33,9 @@ libc.realloc.argtypes, libc.realloc.restype = (_P, c.c_size_t), _P
 libc.free.argtypes, libc.free.restype = (_P,), None
 
 
-class Tensor(c.Structure):
+class TfLiteTensor(c.Structure):
+    """The C struct ``TfLiteTensor``."""
+
     _fields_ = (
         ("type", c.c_int),
         ("data", _P),
@@ -71,7 +73,9 @@ class Tensor(c.Structure):
         return np.frombuffer(memory, DTYPES.get(self.type, "uint8"))
 
 
-class Node(c.Structure):
+class TfLiteNode(c.Structure):
+    """The C struct ``TfLiteNode``."""
+
     _fields_ = (
         ("inputs", _P),
         ("outputs", _P),
@@ -87,6 +91,8 @@ class Node(c.Structure):
 
 
 class Registration(c.Structure):
+    """The C struct ``TfLiteRegistration``."""
+
     _fields_ = (
         ("init", Init),
         ("free", Free),
@@ -102,10 +108,12 @@ class Registration(c.Structure):
 
 
 class Context(c.Structure):
+    """The C struct ``TfLiteContext``."""
+
     _fields_ = (
         ("tensors_size", c.c_size_t),
         ("get_execution_plan", c.CFUNCTYPE(c.c_int, _P, c.POINTER(_P))),
-        ("tensors", c.POINTER(Tensor)),
+        ("tensors", c.POINTER(TfLiteTensor)),
         ("impl", _P),
         ("resize_tensor", _P),
         ("report_error", c.CFUNCTYPE(None, _P, c.c_char_p)),
@@ -115,7 +123,9 @@ class Context(c.Structure):
     )
 
 
-class Delegate(c.Structure):
+class TfLiteDelegate(c.Structure):
+    """The C struct ``TfLiteDelegate``."""
+
     _fields_ = (
         ("data", _P),
         ("prepare", Call),
@@ -126,6 +136,8 @@ class Delegate(c.Structure):
 
 
 class DelegateParams(c.Structure):
+    """The C struct ``TfLiteDelegateParams``."""
+
     _fields_ = (("delegate", _P), ("nodes", _P), ("inputs", _P), ("outputs", _P))
 
 

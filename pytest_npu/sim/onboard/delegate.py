@@ -9,7 +9,7 @@ from typing import Any
 
 from . import abi
 from .graph import Failure, Graph, Op
-from .steps import Builtin, Step
+from .steps import Builtin, NodeRunner
 
 _CONTROL_FLOW = frozenset(("WHILE", "IF", "CALL_ONCE", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE"))
 
@@ -30,7 +30,7 @@ def is_quantized_builtin(graph: Graph, op: Op) -> bool:
 class Partition:
     """The operators that one delegate node has replaced."""
 
-    def __init__(self, graph: Graph, steps: list[Step], outputs: list[int]) -> None:
+    def __init__(self, graph: Graph, steps: list[NodeRunner], outputs: list[int]) -> None:
         self.graph = graph
         self.steps = steps
         self.outputs = outputs
@@ -40,8 +40,10 @@ class Partition:
         self.cold = True
         #: The outputs that a stuck NPU repeats.
         self.stuck: list[Any] | None = None
+        #: How often it has run since the faults last changed.
+        self.faulty_jobs = 0
 
-    def prepare(self, node: abi.Node) -> None:
+    def prepare(self, node: abi.TfLiteNode) -> None:
         inner, late = [], False
         for step in self.steps:
             inner += step.prepare(late) + step.op.outputs
@@ -72,7 +74,7 @@ class Delegate:
         self._partitions: dict[int, Partition] = {}
         self._keys = itertools.count(1)
         self._in_callee = False
-        self._struct = abi.Delegate(
+        self._struct = abi.TfLiteDelegate(
             prepare=abi.Call(_reporting(self._apply)), flags=abi.ALLOW_DYNAMIC_TENSORS
         )
         self._registration = abi.Registration(
@@ -85,11 +87,13 @@ class Delegate:
             version=1,
         )
 
-    def _get_native_delegate_pointer(self) -> int:
-        """What ``Interpreter`` asks of each of its ``experimental_delegates``."""
+    def address(self) -> int:
         return c.addressof(self._struct)
 
-    def choose(self, graph: Graph, plan: list[Op]) -> list[Step]:
+    #: What ``Interpreter`` asks of each of its ``experimental_delegates``.
+    _get_native_delegate_pointer = address
+
+    def choose(self, graph: Graph, plan: list[Op]) -> list[NodeRunner]:
         return [Builtin(graph, op) for op in plan if is_quantized_builtin(graph, op)]
 
     def announce(self, delegated: int, total: int, partitions: int) -> None:
@@ -107,7 +111,7 @@ class Delegate:
             self.offered |= names
             if isinstance(steps.get(op.number), Builtin):
                 self.taken |= names
-        self._pending: tuple[Graph, dict[int, Step], list[Partition]] = (graph, steps, [])
+        self._pending: tuple[Graph, dict[int, NodeRunner], list[Partition]] = (graph, steps, [])
         numbers = abi.pack_ints(list(steps))
         if steps and graph.context.replace_nodes(context, self._registration, numbers, delegate):
             raise Failure
@@ -127,11 +131,11 @@ class Delegate:
         return key
 
     def _prepare(self, context: int, address: int) -> None:
-        node = abi.Node.from_address(address)
+        node = abi.TfLiteNode.from_address(address)
         self._partitions[node.user_data].prepare(node)
 
     def _invoke(self, context: int, address: int) -> None:
-        self.run(self._partitions[abi.Node.from_address(address).user_data])
+        self.run(self._partitions[abi.TfLiteNode.from_address(address).user_data])
 
 
 def _reporting(function: Callable[[int, int], None]) -> Callable[[int, int], int]:

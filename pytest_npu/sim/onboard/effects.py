@@ -47,7 +47,7 @@ class Rounding:
         values[self._places] = chosen
 
 
-def zero_channels(tensor: abi.Tensor) -> None:
+def zero_channels(tensor: abi.TfLiteTensor) -> None:
     """Make the first quarter of the channels, and at least one, read as zero."""
     values = tensor.array()
     if values.size:

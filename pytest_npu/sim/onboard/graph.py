@@ -17,6 +17,8 @@ class Failure(Exception):
 
 
 class Op(NamedTuple):
+    """One node of the runtime's execution plan."""
+
     number: int
     name: str
     is_custom: bool
@@ -26,6 +28,8 @@ class Op(NamedTuple):
 
 
 class Graph:
+    """One subgraph of the running interpreter, read through its ``TfLiteContext``."""
+
     def __init__(self, address: int, names: Sequence[str]) -> None:
         self.address = address
         self.context = abi.Context.from_address(address)
@@ -34,21 +38,21 @@ class Graph:
         self._lend_callback = abi.AddTensors(self._lend)
         self._spare = range(0)
 
-    def tensor(self, index: int) -> abi.Tensor:
-        tensor: abi.Tensor = self.context.tensors[index]
+    def tensor(self, index: int) -> abi.TfLiteTensor:
+        tensor: abi.TfLiteTensor = self.context.tensors[index]
         return tensor
 
     def names_of(self, op: Op) -> set[str]:
         """What a fault may call an operator."""
         return {op.name, *(self.tensor(index).label for index in op.outputs)}
 
-    def node(self, number: int) -> tuple[abi.Node, abi.Registration]:
+    def node(self, number: int) -> tuple[abi.TfLiteNode, abi.Registration]:
         """Only while the delegate is being applied; both move when a node is added."""
         node, registration = c.c_void_p(), c.c_void_p()
         if self.context.get_node(self.address, number, node, registration) != abi.OK:
             raise Failure
         return (
-            abi.Node.from_address(node.value or 0),
+            abi.TfLiteNode.from_address(node.value or 0),
             abi.Registration.from_address(registration.value or 0),
         )
 
@@ -76,7 +80,7 @@ class Graph:
         node.outputs = abi.replace_ints(node.outputs, outputs)
         return self._op(op.number)
 
-    def prepare(self, node: abi.Node, prepare: Any) -> None:
+    def prepare(self, node: abi.TfLiteNode, prepare: Any) -> None:
         """Call a builtin kernel's own ``prepare``.
 
         Kernels hold pointers to tensors while they add more, and trust the headroom that the

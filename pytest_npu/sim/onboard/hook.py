@@ -28,7 +28,7 @@ class _Library:
         def create(keys: Any, values: Any, count: int, report: Any) -> int:
             options = {keys[n].decode(): values[n].decode() for n in range(count)}
             delegate = make_delegate(kernel, options)
-            address: int = delegate._get_native_delegate_pointer()
+            address: int = delegate.address()
             address2delegate[address] = delegate
             return address
 
@@ -68,7 +68,8 @@ def install(root: str) -> None:
             return load_from_host(name)
         if not kernel.exists(path):
             raise OSError(f"{name}: cannot open shared object file: No such file or directory")
-        _accept_early_vela_files(root, sys._getframe(1).f_globals.get("Interpreter"))
+        caller = sys._getframe(1)
+        _accept_early_vela_files(root, caller.f_globals.get("Interpreter"))
         return _Library(kernel)
 
     c.pydll.LoadLibrary = load  # type: ignore[method-assign]

@@ -15,12 +15,14 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import IO, Any, ClassVar, NamedTuple
 
+import numpy as np
+
 from . import hits
 from .delegate import Delegate, Partition, is_quantized_builtin
 from .graph import Failure, Graph, Op
 from .kernel import DEVICE_LOCK, FAULTS, Interrupt, Kernel
 from .remoteproc import SimRemoteproc, refusal
-from .steps import Builtin, Compiled, Step, scratch_of
+from .steps import Builtin, Compiled, NodeRunner, scratch_of
 
 
 class Symptom(NamedTuple):
@@ -47,6 +49,8 @@ class Unrunnable:
 
 
 class Npu(Delegate):
+    """A delegate with a device behind it, which acts out the board's faults."""
+
     #: The operator that the vendor's converter writes.
     custom_op: ClassVar[str | None] = None
     #: How a job fails under each fault that makes it. The texts may name ``{reason}``.
@@ -79,7 +83,7 @@ class Npu(Delegate):
         """The row of ``/proc/interrupts`` that counts jobs."""
         return None
 
-    def compiled(self, graph: Graph, op: Op) -> Step:
+    def compiled(self, graph: Graph, op: Op) -> NodeRunner:
         raise NotImplementedError
 
     def before_job(self, partition: Partition) -> None:
@@ -98,6 +102,11 @@ class Npu(Delegate):
         if not stat.S_IMODE(os.stat(self.kernel.root + self.kernel.spec["device"]).st_mode):
             raise refusal(errno.EACCES)
         self._device = open(self.kernel.root + DEVICE_LOCK, "ab")  # noqa: SIM115
+        if "room-for-one" in self.faults:
+            try:  # Each loaded model holds a shared lock.
+                fcntl.flock(self._device, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise refusal(errno.ENOMEM) from None
         fcntl.flock(self._device, fcntl.LOCK_SH)
         os.utime(self._device.fileno())
         with self.kernel.locked("remoteproc"):
@@ -126,7 +135,7 @@ class Npu(Delegate):
             for inner in self._inner:
                 inner.broken = self.broken
             for partition in self._partitions.values():
-                partition.stuck = None
+                partition.stuck, partition.faulty_jobs = None, 0
             self._note_bad_ops()
 
     def _apply(self, context: int, delegate: int) -> None:
@@ -160,7 +169,7 @@ class Npu(Delegate):
             and is_quantized_builtin(graph, op)
         )
 
-    def choose(self, graph: Graph, plan: list[Op]) -> list[Step]:
+    def choose(self, graph: Graph, plan: list[Op]) -> list[NodeRunner]:
         if self._closed_because:
             raise self.show(self.symptoms["no-device"], reason=self._closed_because.strerror)
         # Where the NPU takes only converted models, the converter has done the rejecting.
@@ -173,7 +182,7 @@ class Npu(Delegate):
             if op.name == self.custom_op or self.takes(graph, op)
         ]
 
-    def interpret(self, graph: Graph, op: Op, inputs: list[int], model: bytes) -> Step:
+    def interpret(self, graph: Graph, op: Op, inputs: list[int], model: bytes) -> NodeRunner:
         """A step that runs ``model`` in place of a compiled node, with this NPU's rounding."""
         runtime = _runtime()
         inner = Delegate(self.operator_names)
@@ -236,6 +245,10 @@ class Npu(Delegate):
                 partition.stuck = [view.copy() for view in views]
             for view, first in zip(views, partition.stuck or ()):
                 view[:] = first
+        partition.faulty_jobs += 1
+        if any(partition.faulty_jobs % int(n) == 0 for n in self.faults.get("one-in", ())):
+            for view in (tensor.array() for tensor in tensors):
+                view[:] = np.roll(view, 1)
         delay = seconds * (float(self.faults.get("slow", ["1"])[-1]) - 1)
         if partition.leads:
             delay += float(self.faults.get("latency", ["0"])[-1]) / 1000

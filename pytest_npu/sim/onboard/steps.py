@@ -14,7 +14,9 @@ from .effects import EXACT, Rounding, zero_channels
 from .graph import Failure, Graph, Op
 
 
-class Step(Protocol):
+class NodeRunner(Protocol):
+    """One node that a partition runs."""
+
     op: Op
 
     def prepare(self, late: bool) -> list[int]:
@@ -35,7 +37,7 @@ class Builtin:
             abi.Call.from_buffer_copy(call) for call in (registration.prepare, registration.invoke)
         )
         # On a copy, because the runtime gives no memory to the scratch tensors of a replaced node.
-        self._node = abi.Node.from_buffer_copy(node)
+        self._node = abi.TfLiteNode.from_buffer_copy(node)
         self._node.temporaries = abi.replace_ints(None, [])
         self._address = c.addressof(self._node)
         weakref.finalize(self, _free_temporaries, self._node)
@@ -70,7 +72,7 @@ class Builtin:
                 if names & broken:
                     zero_channels(graph.tensor(index))
 
-    def _round(self, tensor: abi.Tensor) -> None:
+    def _round(self, tensor: abi.TfLiteTensor) -> None:
         place = (tensor.data, tensor.bytes)
         if place != self._place:
             self._place, self._values = place, tensor.array()
@@ -91,7 +93,7 @@ class Builtin:
                 tensor.data = abi.libc.realloc(tensor.data, tensor.bytes + 64)
 
 
-def _free_temporaries(node: abi.Node) -> None:
+def _free_temporaries(node: abi.TfLiteNode) -> None:
     abi.libc.free(node.temporaries)
 
 
@@ -145,7 +147,7 @@ class Compiled:
                 )
         return scratch_of(self._graph, self.op)
 
-    def _follow_reset(self, state: abi.Tensor) -> None:
+    def _follow_reset(self, state: abi.TfLiteTensor) -> None:
         """The state is the inner interpreter's. The node's own holds a mark that a reset wipes."""
         values, mark = state.array(), state.zero_point ^ 1
         if (values != mark).any():

@@ -14,7 +14,7 @@ from .graph import Graph, Op
 from .kernel import PROGRAMS
 from .npu import Npu, Symptom, Unrunnable
 from .remoteproc import SimRemoteproc
-from .steps import Idle, Step
+from .steps import Idle, NodeRunner
 
 _NEUTRON = "neutron 4ab00004.imx95-neutron"
 _JOB_FAILED = (
@@ -25,7 +25,9 @@ _MISMATCH = "Warning: microcode version mismatch! {found:#x} (expected {expected
 _SUMMARY = "{} nodes delegated out of {} nodes with {} partitions."
 
 
-class Neutron(Npu):
+class SimNeutron(Npu):
+    """The i.MX 95's NPU, with its delegate's messages."""
+
     node_name = "NeutronDelegate"
     custom_op = "NeutronGraph"
     symptoms: ClassVar[Mapping[str, Symptom]] = {
@@ -54,8 +56,8 @@ class Neutron(Npu):
 
     def announce(self, delegated: int, total: int, partitions: int) -> None:
         # The real library says this once in a process.
-        if not Neutron._announced:
-            Neutron._announced = True
+        if not SimNeutron._announced:
+            SimNeutron._announced = True
             summary = _SUMMARY.format(delegated, total, partitions)
             self.say(f"INFO: NeutronDelegate delegate: {summary}", "")
         if self.kernel.spec["operators"] == []:
@@ -63,7 +65,7 @@ class Neutron(Npu):
             copies = os.environ.get("NEUTRON_ENABLE_ZERO_COPY") == "0"
             self.say(*[line.format("non-" if copies else "")] * partitions, stream=1)
 
-    def compiled(self, graph: Graph, op: Op) -> Step:
+    def compiled(self, graph: Graph, op: Op) -> NodeRunner:
         inputs = [n for n in op.inputs if graph.tensor(n).allocation_type != abi.CONSTANT]
         constants = [graph.tensor(n).content() for n in op.inputs if n not in inputs]
         microcode, weights, *_ = [*constants, b"", b""]
@@ -89,7 +91,9 @@ class Neutron(Npu):
 _ETHOS_FAILED = "Failed to invoke ethos_u op."
 
 
-class EthosU(Npu):
+class SimEthosU(Npu):
+    """The i.MX 93's NPU, which a remote processor drives."""
+
     node_name = "EthosuDelegate"
     custom_op = "ethos-u"
     symptoms: ClassVar[Mapping[str, Symptom]] = {
@@ -123,7 +127,7 @@ class EthosU(Npu):
     def announce(self, delegated: int, total: int, partitions: int) -> None:
         self.say(f"INFO: EthosuDelegate: {_SUMMARY.format(delegated, total, partitions)}")
 
-    def compiled(self, graph: Graph, op: Op) -> Step:
+    def compiled(self, graph: Graph, op: Op) -> NodeRunner:
         stream, weights, *_ = [*(graph.tensor(n).content() for n in op.inputs[:2]), b"", b""]
         configuration = int.from_bytes(stream[8:12], "little")
         if configuration != self._CONFIGURATION:
@@ -155,7 +159,9 @@ class EthosU(Npu):
 _GALCORE_HANG = ("[galcore]: GPU[1] core0 hang, automatic recovery.", "[galcore]: recovery done")
 
 
-class Vx(Npu):
+class SimVx(Npu):
+    """The i.MX 8M Plus's NPU, whose delegate can use the GPU too."""
+
     node_name = "Vx Delegate"
     symptoms: ClassVar[Mapping[str, Symptom]] = {
         "no-device": Symptom(output=("[     1] FATAL: Failed to open device, errno={reason}.",)),
@@ -185,7 +191,7 @@ class Vx(Npu):
         on_gpu = os.environ.get("USE_GPU_INFERENCE") == "1" or "gpu" in self.faults
         return "galcore:0" if on_gpu else "galcore:3d-1"
 
-    def choose(self, graph: Graph, plan: list[Op]) -> list[Step]:
+    def choose(self, graph: Graph, plan: list[Op]) -> list[NodeRunner]:
         for op in plan:
             if op.is_custom or op.name in self.faults.get("rejects", ()):
                 self.say(f"WARNING: Fallback unsupported op {op.code} to TfLite")
@@ -198,4 +204,4 @@ class Vx(Npu):
             time.sleep(min(seconds, self._COMPILE_SECONDS_AT_MOST))
 
 
-VENDORS: dict[str, type[Npu]] = {"neutron": Neutron, "ethos-u": EthosU, "vx": Vx}
+VENDORS: dict[str, type[Npu]] = {"neutron": SimNeutron, "ethos-u": SimEthosU, "vx": SimVx}
