@@ -2,7 +2,8 @@
 
     python -m benchmarks.parity [--models FOLDER]... [--only WORD]... [--results FILE]
 
-Each case is appended to the results as it ends, and a rerun does only the rest.
+Each case is appended to the results as it ends, and a rerun does only the rest. To show that a
+change moved nothing, record results before it, and give them to a run after it as --compare FILE.
 """
 
 import argparse
@@ -98,6 +99,17 @@ def report(rows):
             print("Wrong:", json.dumps(row))
 
 
+def differences(rows, earlier):
+    """A line for each figure that is not exactly the earlier one, and for each case that is new."""
+    for row in rows:
+        before = earlier.get(row["key"])
+        if before is None:
+            yield f"{row['key']}: not among the earlier results"
+        for name in sorted(row.keys() | before.keys()) if before else ():
+            if row.get(name) != before.get(name):
+                yield f"{row['key']}: {name} was {before.get(name)}, and is {row.get(name)}"
+
+
 def main():
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("--models", action="append", type=Path, help="a folder of models")
@@ -105,7 +117,10 @@ def main():
     parser.add_argument("--seeds", type=int, default=SEEDS)
     parser.add_argument("--results", type=Path, default=ROOT / "build" / "parity.jsonl")
     parser.add_argument("--report", action="store_true", help="run nothing more")
+    parser.add_argument("--compare", type=Path, help="earlier results; exit with 1 if any differ")
     args = parser.parse_args()
+    if args.compare and not read(args.compare):
+        parser.error(f"{args.compare} holds no results")
     paths = quantized_models(args.models or FOLDERS)
     wanted = [case for path in paths for case in cases(path, args.seeds)]
     wanted = [case for case in wanted if all(word in case.key for word in args.only)]
@@ -117,6 +132,15 @@ def main():
     applied = [row for row in rows if row["applies"]]
     print(f"\n{len(rows)} of {len(wanted)} cases have run; the NPU has a part in {len(applied)}.\n")
     report(applied)
+    if args.compare:
+        lines = list(differences(rows, read(args.compare)))
+        print(
+            "",
+            *lines,
+            f"Differences from {args.compare}: {len(lines)} in {len(rows)} cases",
+            sep="\n",
+        )
+        raise SystemExit(1 if lines or not rows else 0)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from pytest_npu.checks.parity.values import Sample, Values, same
 from pytest_npu.checks.parity_options import ParityOptions
 from pytest_npu.checks.subject import Subject
 from pytest_npu.model import Model
-from pytest_npu.model.tflite.edit import cut_operators, repair
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,10 @@ def try_part(
     limit: float | None = None,
 ) -> Part:
     """Run the operators on ``known`` tensors. It costs one load on the board."""
-    source = plain = cut_operators(repair(entry.source), operators, entry.graph.index)
+    edit = entry.source.format
+    source = plain = edit.cut_operators(edit.repair(entry.source), operators, entry.graph.index)
     if (shipped := editable(subject, entry)) is not entry.source:
-        plain = cut_operators(repair(shipped), operators, entry.graph.index)
+        plain = edit.cut_operators(edit.repair(shipped), operators, entry.graph.index)
     inputs = entry.graph.inputs_of(operators)
     if not all(index in values for values in known for index in inputs):
         return Part(operators, source, plain, None, "it reads a tensor that holds no numbers")

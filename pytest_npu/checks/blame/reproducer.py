@@ -39,9 +39,9 @@ def _write(folder: Path, run: ComparisonRun, plain: Model, limit: float | None =
     """The arrays are for the file that ran, which is ``plain`` or what it was converted to."""
     entry, options = run.entry, run.subject.executor.options.to_record()
     cases = alike_cases(run)
-    ran = "model.tflite"
+    ran = name = f"model{plain.format.suffix}"
     if entry.model.data != plain.data and (compiler := compiler_of(entry.model)):
-        ran = "model_converted.tflite"
+        ran = f"model_converted{plain.format.suffix}"
         options["converter"] = compiler.to_record()
     source_of = {theirs.index: (ours, theirs) for ours, theirs in entry.outputs}
     pairs = [source_of[index] for index in entry.target.outputs]
@@ -57,19 +57,19 @@ def _write(folder: Path, run: ComparisonRun, plain: Model, limit: float | None =
     }
     script = plain.format.reproducer_script.read_bytes()
     try:
-        write_atomically(folder / "model.tflite", plain.data)
-        write_atomically(folder / ran, entry.model.data if ran != "model.tflite" else plain.data)
+        write_atomically(folder / name, plain.data)
+        write_atomically(folder / ran, entry.model.data if ran != name else plain.data)
         feeds = (entry.feed(case.sample) for case in cases)
         save_rows(folder / "inputs.npz", [[feed[n] for n in entry.target.inputs] for feed in feeds])
-        for name, side in (("expected", "truth"), ("npu", "got")):
+        for stem, side in (("expected", "truth"), ("npu", "got")):
             results = (getattr(case, side) for case in cases)
             rows = [[adapt(values[a.index], a, b) for a, b in pairs] for values in results]
-            save_rows(folder / f"{name}.npz", rows)
+            save_rows(folder / f"{stem}.npz", rows)
         write_atomically(folder / "settings.json", json.dumps(settings, indent=2).encode())
         write_atomically(folder / "run.py", script)
     except OSError as error:
         raise UsageError(f"cannot write the reproducer to {folder}: {error.strerror}") from None
-    return folder / "model.tflite"
+    return folder / name
 
 
 def _limit(run: ComparisonRun, index: int, peak: float | None) -> dict[str, float]:

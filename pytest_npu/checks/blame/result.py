@@ -23,7 +23,7 @@ class Blame:
     kind: Kind
     #: The tensor that comes out wrong.
     tensor: str
-    #: A ``.tflite`` of just these operators, beside its inputs, expected outputs and ``run.py``.
+    #: A model of just these operators, beside its inputs, expected outputs and ``run.py``.
     reproducer: Path
     #: Models loaded on the board for the search, and for the parity check before it.
     loads: int

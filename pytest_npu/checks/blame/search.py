@@ -26,7 +26,6 @@ from pytest_npu.checks.subject import Subject
 from pytest_npu.errors import ModelError, UsageError
 from pytest_npu.findings import describe
 from pytest_npu.model import Model, Subgraph
-from pytest_npu.model.tflite.edit import promote
 from pytest_npu.runtime.executor import Executor
 
 #: Samples for each step of a bisection, where there is no state to build up.
@@ -158,7 +157,7 @@ def _inside(subject: Subject, entry: EntryPoint, graph: Subgraph, fault: Fault) 
                 Sample(tuple(known[n] if n in known else tensors[n].array() for n in passed))
                 for known in fault.history
             ]
-            alone = promote(source, index)
+            alone = source.format.promote(source, index)
             inner = EntryPoint.between(alone, alone, 0)
             if faults := find_faults(subject, inner, samples)[0]:
                 return _operator(subject, inner, body, faults)

@@ -1,4 +1,4 @@
-"""Whether the NPU gives the reference's results. docs/parity-method.md explains the method.
+"""Whether the NPU gives the reference's results. docs/how-parity-works.md explains the method.
 
 ``check`` drives three steps. ``measure/`` runs the samples of ``inputs/`` on the NPU and on the
 ``reference/``, and sums them up as plain ``measurements``. ``decide`` turns those into a status,

@@ -73,7 +73,7 @@ class Decision:
 
 
 def decide(m: Measurements) -> Decision | NeedOperators:
-    """Apply the rules in order. docs/parity-method.md lists them under the same numbers."""
+    """Apply the rules in order. docs/how-parity-works.md lists them under the same numbers."""
     caveats, notes, operators = list(m.caveats), list(m.notes), m.operators
     # 1. Hold each tensor, and the task, to its limit.
     uses = {index: _limit_use(tensor) for index, tensor in m.tensors.items()}

@@ -10,7 +10,6 @@ from typing import Literal
 from pytest_npu.checks.parity.values import Sample, Values, adapt
 from pytest_npu.errors import ModelError
 from pytest_npu.model import Model, Subgraph, Tensor
-from pytest_npu.model.tflite.edit import expose
 from pytest_npu.runtime.executor import Executor
 
 Pair = tuple[Tensor, Tensor]
@@ -46,7 +45,7 @@ class EntryPoint:
         inputs, outputs = (_pairs(source, graph, model, target, side) for side in _SIDES)
         if extra:
             outputs += [(graph.tensors[a], target.tensors[b]) for a, b in extra.items()]
-            model = expose(model, extra.values(), target.index)
+            model = model.format.expose(model, extra.values(), target.index)
         return cls(source, model, graph, key, inputs, outputs)
 
     @property
@@ -123,7 +122,7 @@ def _pairs(
     marks: tuple[Callable[[Tensor, dict[int, str]], Hashable], ...] = (
         lambda tensor, keys: keys.get(tensor.index, tensor),
         lambda tensor, _: (tensor.name, tensor.size),
-        lambda tensor, _: tensor.name.removesuffix("/pad").removesuffix("_int8"),
+        lambda tensor, _: tensor.original_name,
         lambda tensor, _: tensor.size,
         lambda tensor, _: None,
     )

@@ -10,7 +10,7 @@ from pytest_npu.checks.parity.judge import JudgedRun
 from pytest_npu.checks.parity.measure.tensor_stats import LIMITS_VERSION
 from pytest_npu.checks.parity.replay import save_replay, worst_values
 from pytest_npu.checks.parity.result import Parity, TensorParity, caveat_rows
-from pytest_npu.checks.parity.values import fingerprint, is_quantized
+from pytest_npu.checks.parity.values import fingerprint
 from pytest_npu.findings import Finding, describe
 from pytest_npu.text import count
 
@@ -93,7 +93,7 @@ def _offer(judged: JudgedRun, index: int) -> str:
 def _tensor(judged: JudgedRun, index: int) -> TensorParity:
     run, stats, use = judged.run, judged.run.index2stats[index], judged.decision.uses[index]
     tensor, step = stats.selected.tensor, stats.selected.step
-    scale = max(tensor.scales) if is_quantized(tensor) else 1.0
+    scale = max(tensor.scales) if tensor.is_quantized else 1.0
     metrics = run.metrics.get(index)
     steps = stats.error.peak / step if step and stats.selected.kind == "rounded" else None
     return TensorParity(

@@ -8,26 +8,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from pytest_npu.checks.parity.values import is_float, is_numeric, is_quantized
-from pytest_npu.model import Operator, Subgraph, Tensor
+from pytest_npu.checks.parity.values import is_numeric
+from pytest_npu.model import Operator, Subgraph, Tensor, Trait
 
 Role = Literal["output", "head", "waypoint", "operator"]
 #: ``rounded`` values may be a little off, a ``decided`` one (a class, a chosen box) may flip
 #: altogether where the choice was close, and an ``exact`` one owes nothing to rounding.
 Kind = Literal["exact", "rounded", "decided"]
 
-DETECTION = "TFLite_Detection_PostProcess"
-#: Operators that move values without computing on them.
-MOVES = frozenset(
-    """BATCH_TO_SPACE_ND BROADCAST_TO CAST CONCATENATION DEPTH_TO_SPACE DEQUANTIZE EXPAND_DIMS
-    GATHER MIRROR_PAD PACK PAD PADV2 QUANTIZE RESHAPE RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SLICE
-    SPACE_TO_BATCH_ND SPACE_TO_DEPTH SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE TRANSPOSE
-    UNPACK""".split()  # noqa: SIM905
-)
-_DECIDES = {DETECTION, "TOPK_V2", "UNIQUE", "NON_MAX_SUPPRESSION_V4", "NON_MAX_SUPPRESSION_V5"}
-_SQUASHES = {"SOFTMAX", "LOG_SOFTMAX", "LOGISTIC", "TANH", "DEQUANTIZE"}
-_READS_SHAPE = {"SHAPE", "RANK"}
-
+_SQUASHES = Trait.SQUASHES | Trait.DEQUANTIZES
 MAX_HEADS = 32
 WAYPOINTS = 16
 #: Elements for each inference: of one optional tensor, and of all waypoints together.
@@ -63,33 +52,33 @@ class GraphAnalysis:
         self.kinds: dict[int, Kind] = {
             index: "rounded" for index in self.live if self._is_real(index)
         }
-        self._grids = {t.index: max(t.scales) for t in graph.tensors if is_quantized(t)}
+        self._grids = {t.index: max(t.scales) for t in graph.tensors if t.is_quantized}
         for op in graph.operators:
-            if op.name == "VAR_HANDLE" or self.live.intersection(op.inputs):
+            if op.has(Trait.OPENS_VARIABLE) or self.live.intersection(op.inputs):
                 self._visit(op)
 
     def _is_real(self, index: int) -> bool:
         tensor = self.graph.tensors[index]
-        return is_float(tensor) or is_quantized(tensor)
+        return tensor.is_float or tensor.is_quantized
 
     def _visit(self, op: Operator) -> None:
         read = {self.kinds.get(index, "exact") for index in op.inputs} - {"exact"}
         # A choice that flips is a jump in what follows, until products blend it with the rest.
-        jumps = op.name in _DECIDES or ("decided" in read and not self.graph.macs(op))
+        jumps = op.has(Trait.SELECTS) or ("decided" in read and not self.graph.macs(op))
         grids = [self._grids[n] for n in op.inputs if n in self._grids and n in self.kinds]
         for index in set(op.outputs) - {-1}:
             self.live.add(index)
             if self._is_real(index):
                 self.kinds[index] = "decided" if jumps else "rounded"
-            elif read and op.name not in _READS_SHAPE:
+            elif read and not op.has(Trait.READS_SHAPE):
                 self.kinds[index] = "decided"
-            if op.name in MOVES and grids:
+            if op.has(Trait.MOVES_VALUES) and grids:
                 self._grids[index] = max(self._grids.get(index, 0), *grids)
 
     def select(self, index: int, role: Role, feeds: Iterable[int] = ()) -> SelectedTensor:
         tensor = self.graph.tensors[index]
-        step = self._grids.get(index) if is_float(tensor) else 1.0
-        if is_quantized(tensor):
+        step = self._grids.get(index) if tensor.is_float else 1.0
+        if tensor.is_quantized:
             step = self._grids[index] / max(tensor.scales)
         label = f"output {tensor.name!r}"
         if role != "output" and (op := self.graph.producer(index)):
@@ -128,11 +117,11 @@ class GraphAnalysis:
             last = self.graph.macs(op) > 0
             fits = self.graph.tensors[index].size <= _BUDGET * (16 if last else 1)
             # A mere reshaping shows no more than its input, which still has its channels.
-            passes_on = op.name in ("RESHAPE", "SQUEEZE") or not fits
+            passes_on = op.has(Trait.RESHAPES) or not fits
             if fits and (last or (hidden and not passes_on)) and self.kinds.get(index) == "rounded":
                 found.append(index)
             if not last:
-                hides = op.name in _SQUASHES or self.kinds.get(index) == "decided"
+                hides = op.has(_SQUASHES) or self.kinds.get(index) == "decided"
                 pending.extend((n, hides or (hidden and passes_on)) for n in op.inputs if n >= 0)
         return found
 

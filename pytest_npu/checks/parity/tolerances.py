@@ -6,7 +6,7 @@ from collections.abc import Container, Sequence
 
 from pytest_npu.checks.parity.entry_point import EntryPoint
 from pytest_npu.checks.parity.tensor_selection import GraphAnalysis
-from pytest_npu.checks.parity.values import describe_tensor, is_float, is_numeric, is_quantized
+from pytest_npu.checks.parity.values import describe_tensor, is_numeric
 from pytest_npu.checks.parity_options import ParityOptions, Tolerance
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Tensor
@@ -97,4 +97,4 @@ def _key2output(entry: EntryPoint) -> dict[str | int, int]:
 
 def _classes(tensor: Tensor) -> int:
     """How many scores a ranking has. Plain integers are classes already, and no scores."""
-    return tensor.shape[-1] if tensor.shape and (is_float(tensor) or is_quantized(tensor)) else 0
+    return tensor.shape[-1] if tensor.shape and (tensor.is_float or tensor.is_quantized) else 0

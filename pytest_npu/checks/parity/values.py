@@ -61,14 +61,6 @@ def check_size(tensor: Tensor, shape: tuple[int, ...]) -> None:
         )
 
 
-def is_quantized(tensor: Tensor) -> bool:
-    return bool(tensor.scales) and tensor.scales[0] > 0 and "INT" in tensor.type_name
-
-
-def is_float(tensor: Tensor) -> bool:
-    return tensor.type_name.startswith(("FLOAT", "COMPLEX"))
-
-
 def is_numeric(tensor: Tensor) -> bool:
     return tensor.dtype is not None
 
@@ -89,7 +81,7 @@ def _grid(tensor: Tensor, rank: int) -> tuple[Array, Array]:
 
 def real(array: Array, tensor: Tensor) -> Array:
     """The real numbers that a tensor's stored values stand for."""
-    if not is_quantized(tensor):
+    if not tensor.is_quantized:
         return array
     scale, zero_point = _grid(tensor, array.ndim)
     return np.asarray((array.astype(np.float64) - zero_point) * scale)
@@ -97,7 +89,7 @@ def real(array: Array, tensor: Tensor) -> Array:
 
 def unrounded(values: Array, tensor: Tensor) -> Array:
     """Real numbers on a tensor's scale of steps, neither rounded nor clipped."""
-    if not is_quantized(tensor):
+    if not tensor.is_quantized:
         return values
     scale, zero_point = _grid(tensor, values.ndim)
     return np.asarray(values.astype(np.float64) / scale + zero_point)
@@ -115,9 +107,11 @@ def adapt(array: Array, given: Tensor, wanted: Tensor, *, rounded: bool = True) 
     """The values of ``given`` as those of its counterpart in another build of the model."""
     if given is wanted or not is_numeric(wanted):
         return array
-    types = {given.type_name, wanted.type_name}
-    if types == {"INT8", "UINT8"} and not (is_quantized(given) and is_quantized(wanted)):
-        array = np.asarray(array.view(np.uint8) ^ np.uint8(0x80)).view(wanted.type_name.lower())
+    types = {given.dtype, wanted.dtype}
+    if types == {np.dtype(np.int8), np.dtype(np.uint8)} and not (
+        given.is_quantized and wanted.is_quantized
+    ):
+        array = np.asarray(array.view(np.uint8) ^ np.uint8(0x80)).view(np.dtype(wanted.dtype))
     elif len(types) > 1 or (given.scales, given.zero_points) != (wanted.scales, wanted.zero_points):
         array = (stored if rounded else unrounded)(real(array, given), wanted)
     # Vela may feed a CPU operator a reshape of its input, which changes the rank of what follows.

@@ -2,16 +2,15 @@
 
 import json
 import math
-import shlex
-from dataclasses import replace
 
 import numpy as np
 import pytest
 
-from fixtures.parity import bad_op, damaged, joined, layers, tamper, tampered
+from fixtures.parity import HostNpu, bad_op, damaged, joined, layers
 from fixtures.sim import DIGITS, YOLO
 from pytest_npu.checks.blame import blame, blame_for
-from pytest_npu.checks.parity import compare, operators, verdict
+from pytest_npu.checks.parity import compare
+from pytest_npu.checks.parity.measure import operators, summary
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Model
 from pytest_npu.model.tflite.build import GraphBuilder
@@ -20,11 +19,6 @@ from pytest_npu.model.tflite.edit import pack, unpack
 MODEL = Model.load(DIGITS)
 OPS = MODEL.subgraphs[0].operators
 BUDGET = 2 * math.log2(len(OPS)) + 4
-
-
-def reproduce(npu, culprit, *arguments):
-    script = culprit.reproducer.with_name("run.py")
-    return npu._model.device.link.run(shlex.join(["python3", str(script), *arguments]), timeout=120)
 
 
 def looped(main, condition, body):
@@ -41,7 +35,9 @@ def test_a_healthy_board_has_nothing_to_blame_and_passes_in_depth(load):
 
 
 @pytest.mark.parametrize("board", ["sim-imx95", "sim-imx95-bsp6.12"])
-def test_the_operator_is_named_and_its_reproducer_tells_the_boards_apart(load, board):
+def test_the_operator_is_named_and_its_reproducer_tells_the_boards_apart(
+    load, boards, reproduce, board
+):
     op = layers(MODEL)[3]
     npu = load(DIGITS, bad_op(MODEL, op), board=board, convert="bsp" in board)
     culprit = npu.blame()
@@ -50,12 +46,12 @@ def test_the_operator_is_named_and_its_reproducer_tells_the_boards_apart(load, b
     assert culprit.loads <= BUDGET
     assert json.loads(json.dumps(culprit.to_record()))["summary"] == f"{op.name} {op.index}"
     assert [op.name for op in Model.load(culprit.reproducer).subgraphs[0].operators] == [op.name]
-    faulty = reproduce(npu, culprit)
+    faulty = reproduce(culprit, board=board)
     assert (faulty.returncode, "WRONG" in faulty.stdout) == (1, True)
     alone = load(culprit.reproducer, bad_op(MODEL, op), board=board, convert="bsp" in board)
     assert alone.compare().status == "failed"
-    npu._model.device.control.set_faults([])
-    assert reproduce(npu, culprit).returncode == 0
+    boards(board).control.set_faults([])
+    assert reproduce(culprit, board=board).returncode == 0
     assert alone.compare().passed
 
 
@@ -74,7 +70,9 @@ def test_damaged_weights_are_traced_to_their_layer(load, board):
     assert "constants for it are not the source's" in culprit.message
 
 
-def test_deep_finds_an_error_of_one_step_that_the_default_lets_pass(load, monkeypatch):
+def test_deep_finds_an_error_of_one_step_that_the_default_lets_pass(
+    fake, reproduce, load, monkeypatch
+):
     op, root = layers(MODEL)[-2], unpack(MODEL)
     data, weights, bias, result = (MODEL.subgraphs[0].tensors[n] for n in op.inputs + op.outputs)
     step = result.scales[0] / data.scales[0] / np.array(weights.scales)
@@ -84,15 +82,15 @@ def test_deep_finds_an_error_of_one_step_that_the_default_lets_pass(load, monkey
     # Weights that are not the source's are reason enough to look; a fault of the NPU gives none.
     assert "steps on average" in npu.compare().message
     assert npu.compare(max_steps=255).passed
-    monkeypatch.setattr(verdict, "constants_differ", lambda *_: False)
+    monkeypatch.setattr(summary, "constants_differ", lambda *_: False)
     assert npu.compare().passed
     assert "steps on average" in npu.compare(deep=True).message
-    assert not compare(replace(npu._model.subject(), delegated=frozenset()), deep=True).passed
+    assert not compare(fake(pack(root), source=MODEL, delegated=frozenset()), deep=True).passed
     # The same when the graph is too large for one copy to show it all.
     monkeypatch.setattr(operators, "_GROUP_VALUES", 1500)
     culprit = npu.blame(deep=True)
     assert culprit.index == op.index
-    assert reproduce(npu, culprit).returncode == 1
+    assert reproduce(culprit).returncode == 1
 
 
 def test_rounding_that_builds_up_is_told_from_a_wrong_operator(load):
@@ -101,45 +99,46 @@ def test_rounding_that_builds_up_is_told_from_a_wrong_operator(load):
     assert "No operator is wrong by itself" in culprit.message
 
 
-def test_an_error_that_exposing_hides_is_bisected_to_its_range(load):
+def test_an_error_that_exposing_hides_is_bisected_to_its_range(fake, load):
     """Two operators go wrong when fused, which they are unless the tensor between them is shown."""
     between, after = (MODEL.subgraphs[0].tensors[OPS[n].outputs[0]].name for n in (5, 6))
 
-    def fused(interpreter):
-        graph = interpreter.model.subgraphs[0]
+    def roll(outputs, _):
+        return [np.roll(each, 1) for each in outputs]
+
+    def open_npu(model):
+        graph = model.subgraphs[0]
         written = {graph.tensors[op.outputs[0]].name for op in graph.operators}
         shown = {graph.tensors[index].name for index in graph.outputs}
-        if {between, after} <= written and between not in shown:
-            tamper(interpreter, lambda outputs, _: [np.roll(each, 1) for each in outputs])
-        return interpreter
+        return HostNpu(
+            model, roll if {between, after} <= written and between not in shown else None
+        )
 
-    subject = load()._model.subject()
-    fused(subject.interpreter)
-    culprit = blame(replace(subject, open_npu=lambda model: fused(subject.open_npu(model))))
+    culprit = blame(fake(DIGITS, roll, open_npu=open_npu))
     assert (culprit.kind, culprit.index, culprit.last) == ("range", 5, 6)
     assert culprit.loads <= BUDGET
     assert len(Model.load(culprit.reproducer).subgraphs[0].operators) == 2
 
 
-def test_an_error_of_the_shipped_file_alone_blames_no_single_operator(load):
-    subject = tampered(load(), lambda outputs, _: [np.roll(outputs[0], 1)])
+def test_an_error_of_the_shipped_file_alone_blames_no_single_operator(fake):
+    subject = fake(DIGITS, lambda outputs, _: [np.roll(outputs[0], 1)])
     assert not compare(subject).passed
     culprit = blame(subject)
     assert (culprit.kind, culprit.index, culprit.last) == ("range", 0, len(OPS) - 1)
     assert culprit.reproducer.read_bytes() == MODEL.data
 
 
-def test_a_lost_score_of_the_shipped_file_alone_is_no_build_up(load, digits):
+def test_a_lost_score_of_the_shipped_file_alone_is_no_build_up(fake, digits):
     x, y = (column[:12] for column in digits)
-    subject = tampered(load(), lambda outputs, _: [np.roll(outputs[0], 1)])
+    subject = fake(DIGITS, lambda outputs, _: [np.roll(outputs[0], 1)])
     assert blame(subject, x, labels=y, atol=9).kind == "range"
 
 
-def test_a_reproducer_accepts_infinity_where_the_reference_has_it(load):
+def test_a_reproducer_accepts_infinity_where_the_reference_has_it(fake, reproduce):
     graph = GraphBuilder()
-    npu = load(graph.build(graph.op("LOG", [graph.op("RELU", [graph.input([1, 32])])])))
-    culprit = blame(tampered(npu, lambda outputs, _: [outputs[0] + 3]))
-    assert reproduce(npu, culprit).returncode == 0
+    model = graph.build(graph.op("LOG", [graph.op("RELU", [graph.input([1, 32])])]))
+    culprit = blame(fake(model, lambda outputs, _: [outputs[0] + 3]))
+    assert reproduce(culprit).returncode == 0
 
 
 def test_inconclusive_inputs_never_give_none(load, digits):
@@ -177,8 +176,8 @@ def test_an_operator_in_the_body_of_a_loop(load):
     assert len(Model.load(culprit.reproducer).subgraphs) == 1
 
 
-def test_a_model_without_operators_has_none_to_blame(load):
+def test_a_model_without_operators_has_none_to_blame(fake):
     graph = GraphBuilder()
-    npu = load(graph.build(graph.input((1, 8), "int8", scale=0.5)))
+    model = graph.build(graph.input((1, 8), "int8", scale=0.5))
     with pytest.raises(UsageError, match="no operator to blame"):
-        blame(tampered(npu, shipped=lambda outputs, _: [~outputs[0]]))
+        blame(fake(model, lambda outputs, _: [~outputs[0]]))

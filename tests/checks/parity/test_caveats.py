@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 from ai_edge_litert.schema_py_generated import TensorType
 
-from fixtures.parity import audited, tampered
+from fixtures.parity import audited
 from fixtures.sim import DIGITS, YOLO
 from pytest_npu.checks.blame import compare_and_blame
-from pytest_npu.checks.parity import InferenceAudit, Parity, compare, gauge
+from pytest_npu.checks.parity import InferenceAudit, Parity, compare
+from pytest_npu.checks.parity.measure import tensor_stats
 from pytest_npu.checks.parity.result import combine
 from pytest_npu.errors import ConverterError
 from pytest_npu.model.tflite.build import GraphBuilder
@@ -55,8 +56,8 @@ def test_an_ordinary_run_has_none(load, digits):
         (RuntimeError("out of memory"), "(out of memory)"),
     ],
 )
-def test_outputs_only_says_why(load, error, why):
-    subject = refusing(load()._model.subject(), error)
+def test_outputs_only_says_why(fake, error, why):
+    subject = refusing(fake(), error)
     parity, culprit = compare_and_blame(subject)
     assert culprit is None
     for result in (compare(subject), InferenceAudit(lambda: subject).finish(), parity):
@@ -67,11 +68,14 @@ def test_outputs_only_says_why(load, error, why):
         assert result.to_record()["caveats"] == [caveat]
 
 
+def test_an_npu_with_room_for_one_model_is_judged_on_its_outputs(load):
+    (caveat,) = load(DIGITS, "room-for-one").assert_parity().caveats
+    assert caveat.startswith("outputs only: no copy could show the inner tensors")
+
+
 def test_blame_without_copies_says_so_and_names_no_vendor(load):
-    subject = load(DIGITS, "zero-output")._model.subject()
-    _, culprit = compare_and_blame(refusing(subject, ConverterError("another microcode")))
-    assert "caveat   outputs only" in culprit.message
-    assert "another microcode" in culprit.message
+    culprit = load(DIGITS, "zero-output", "room-for-one").blame()
+    assert "caveat   outputs only: no copy could show" in culprit.message
     assert "vendor" not in culprit.message
 
 
@@ -88,18 +92,17 @@ def test_outputs_for_which_a_constant_would_do_are_named(load):
 
 
 def test_an_excused_error_shows_its_true_share(load, monkeypatch):
-    monkeypatch.setattr(gauge, "FACTOR", 0.3)
+    monkeypatch.setattr(tensor_stats, "FACTOR", 0.3)
     result = load().assert_parity()
     assert result.limit_used == max(tensor.limit_used for tensor in result.tensors) > 1
     (caveat,) = result.caveats
     assert f"{result.limit_used:.0%} of its limit" in caveat
 
 
-def test_one_stored_output_cannot_show_a_frozen_npu_without_the_source(load, digits):
-    npu, x = load(), digits[0][:1]
-    expected = list(npu._model.remote.run_many([[x]]))
-    subject = replace(tampered(npu), source=None)
-    (caveat,) = compare(subject, x, expected=expected, max_steps=2).require().caveats
+def test_one_stored_output_cannot_show_a_frozen_npu_without_the_source(fake, load, digits):
+    x = digits[0][:1]
+    expected, subject = [load().run(x)], fake(source=None)
+    (caveat,) = compare(subject, x, expected=expected, max_steps=16).require().caveats
     assert caveat.startswith("a constant would have passed for output ")
 
 

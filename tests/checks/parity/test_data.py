@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from fixtures.parity import DIGITS_SAMPLES, tampered
+from fixtures.parity import DIGITS_SAMPLES
 from fixtures.sim import DIGITS, YOLO
-from pytest_npu.checks.parity import boxes, compare, tasks, trial
+from pytest_npu.checks.parity import compare
+from pytest_npu.checks.parity.measure import boxes, comparison_run, tasks
 from pytest_npu.checks.parity.values import Sample, fingerprint, real
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Model
@@ -123,9 +124,9 @@ def test_wrong_data_shows_expected_beside_given(load, digits, tmp_path):
             npu.compare(inputs, max_steps=99, **options)
 
 
-def test_an_empty_path_is_not_the_working_folder(load):
+def test_an_empty_path_is_not_the_working_folder(fake):
     with pytest.raises(UsageError, match="inputs is an empty path"):
-        compare(load()._model.subject(), "")
+        compare(fake(), "")
 
 
 def test_strings_are_known_by_their_text_and_not_by_their_address():
@@ -134,8 +135,8 @@ def test_strings_are_known_by_their_text_and_not_by_their_address():
     assert first == same != other
 
 
-def test_a_long_run_streams_with_flat_memory_and_shows_progress(load, digits, monkeypatch):
-    monkeypatch.setattr(trial, "_PROGRESS_SECONDS", 0)
+def test_a_long_run_streams_with_flat_memory_and_shows_progress(fake, digits, monkeypatch):
+    monkeypatch.setattr(comparison_run, "_PROGRESS_SECONDS", 0)
     held, lines = {}, []
 
     def stream():
@@ -145,14 +146,12 @@ def test_a_long_run_streams_with_flat_memory_and_shows_progress(load, digits, mo
                 held[number] = tracemalloc.get_traced_memory()[0]
             yield digits[0][number % 100]
 
-    npu = load()
-    npu._model.device.say, say = lines.append, npu._model.device.say
+    subject = fake(say=lines.append)
     tracemalloc.start()
     try:
-        assert npu.assert_parity(stream(), inner=False).samples == 500
+        assert compare(subject, stream(), inner=False).require().samples == 500
     finally:
         tracemalloc.stop()
-        npu._model.device.say = say
     assert held[480] - held[160] < 100 * 320
     assert lines[-1].endswith("496 samples")
 
@@ -187,13 +186,13 @@ def test_boxes_match_in_any_order_but_not_across_classes():
     assert tasks._f1(truth[:0], []) == 1
 
 
-def test_the_boxes_of_a_detector(load):
+def test_the_boxes_of_a_detector(fake, load):
     def shrink(outputs, _):
         outputs[0][:, 2:4] /= 3
         return outputs
 
     assert load(YOLO).assert_parity(task="boxes").task["reference"] == 1
-    result = compare(tampered(load(YOLO), shrink), task="boxes", atol=1e6, max_drop=0.2)
+    result = compare(fake(YOLO, shrink), task="boxes", atol=1e6, max_drop=0.2)
     assert "F1 score of the boxes" in result.message.splitlines()[0]
 
 

@@ -6,9 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fixtures.parity import bad_op, damaged, layers, tampered
+from fixtures.parity import bad_op, damaged, layers
 from fixtures.sim import DIGITS, YOLO
-from pytest_npu.checks.parity import compare, gauge, reference, verdict
+from pytest_npu.checks.parity import compare, decide
+from pytest_npu.checks.parity.measure import tensor_stats
+from pytest_npu.checks.parity.reference import runs as reference
 from pytest_npu.errors import ConverterError, LinkLost
 from pytest_npu.files import cache_dir
 from pytest_npu.model import Model
@@ -43,30 +45,24 @@ def test_damaged_weights_are_caught_against_the_source(load):
     assert load(damaged(MODEL, layers(MODEL)[2]), source=DIGITS).compare().status == "failed"
 
 
-def test_one_weak_score_channel_is_not_averaged_away(load):
+def test_one_weak_score_channel_is_not_averaged_away(fake):
     def weaken(outputs, _):
         outputs[0][:, 4] *= 0.6
         return outputs
 
-    result = compare(tampered(load(YOLO), weaken))
+    result = compare(fake(YOLO, weaken))
     assert result.status == "failed"
     assert result.cosine > 0.99
     assert [tensor.role for tensor in result.tensors if not tensor.passed] == ["output"]
 
 
 def test_a_result_that_changes_between_identical_runs_fails(load):
-    def flicker(outputs, number):
-        outputs[0][0, 0] ^= number >= 16
-        return outputs
-
-    assert "changes between two runs" in compare(tampered(load(), flicker)).message
+    # The first 16 inferences are the samples, and the next repeats the first.
+    assert "changes between two runs" in load(DIGITS, "one-in:17").compare(inner=False).message
 
 
 def test_one_wrong_sample_in_a_long_run_fails_and_is_the_one_shown(load, digits):
-    def glitch(outputs, number):
-        return [np.roll(outputs[0], 1)] if number == 77 else outputs
-
-    result = compare(tampered(load(), glitch), digits[0])
+    result = load(DIGITS, "one-in:78").compare(digits[0])
     assert result.status == "failed"
     assert "worst    sample 77:" in result.message
 
@@ -88,7 +84,7 @@ def test_white_noise_proves_nothing_about_a_picture_model(load, public_model):
 
 
 def test_rounding_that_builds_up_beyond_the_limit_is_cleared_by_the_operators(load, monkeypatch):
-    monkeypatch.setattr(gauge, "FACTOR", 0.3)
+    monkeypatch.setattr(tensor_stats, "FACTOR", 0.3)
     npu = load()
     result = npu.compare()
     assert result.passed
@@ -96,27 +92,28 @@ def test_rounding_that_builds_up_beyond_the_limit_is_cleared_by_the_operators(lo
     assert not npu.compare(inner=False).passed
 
 
-def test_an_error_that_the_operators_do_not_reproduce_is_not_cleared(load, monkeypatch):
-    monkeypatch.setattr(gauge, "FACTOR", 0.3)
-    result = compare(tampered(load(), lambda outputs, _: [outputs[0] ^ 1]))
+def test_an_error_that_the_operators_do_not_reproduce_is_not_cleared(fake, monkeypatch):
+    monkeypatch.setattr(tensor_stats, "FACTOR", 0.3)
+    result = compare(fake(DIGITS, lambda outputs, _: [outputs[0] ^ 3]))
     assert result.status == "failed"
+    assert 1 < result.limit_used <= decide.DOUBTFUL
 
 
 def test_an_unusual_error_within_its_limit_gets_the_operators_checked(load, monkeypatch):
     npu = load(DIGITS, bad_op(MODEL, layers(MODEL)[-2]))
-    monkeypatch.setattr(gauge, "FACTOR", 3 * npu.compare().limit_used * 1.5)
-    monkeypatch.setattr(verdict, "UNUSUAL", 1)
+    monkeypatch.setattr(tensor_stats, "FACTOR", 3 * npu.compare().limit_used * 1.5)
+    monkeypatch.setattr(decide, "UNUSUAL", 1)
     assert npu.compare(samples=16).status != "failed"
-    monkeypatch.setattr(verdict, "UNUSUAL", 0.3)
+    monkeypatch.setattr(decide, "UNUSUAL", 0.3)
     assert "given the same inputs" in npu.compare().message
 
 
-def test_a_copy_that_cannot_be_loaded_leaves_the_check_of_the_shipped_file(load):
+def test_a_copy_that_cannot_be_loaded_leaves_the_check_of_the_shipped_file(fake):
     def refuse(error):
         def open_npu(model):
             raise error
 
-        return replace(load()._model.subject(), open_npu=open_npu)
+        return fake(open_npu=open_npu)
 
     result = compare(refuse(ConverterError("no converter")))
     assert result.passed
@@ -126,16 +123,16 @@ def test_a_copy_that_cannot_be_loaded_leaves_the_check_of_the_shipped_file(load)
         compare(refuse(LinkLost("gone")))
 
 
-def test_other_constants_that_cannot_be_looked_into_are_noted(load):
+def test_other_constants_that_cannot_be_looked_into_are_noted(fake):
     def open_npu(model):
         raise ConverterError("no converter")
 
-    subject = load(damaged(MODEL, layers(MODEL)[2]), source=DIGITS)._model.subject()
+    subject = fake(damaged(MODEL, layers(MODEL)[2]), source=MODEL)
     assert "constants are not the source's" in compare(replace(subject, open_npu=open_npu)).message
 
 
-def test_a_copy_that_runs_on_the_cpu_proves_nothing(load):
-    subject = load()._model.subject()
+def test_a_copy_that_runs_on_the_cpu_proves_nothing(fake):
+    subject = fake()
     result = compare(replace(subject, open_npu=subject.open_cpu), deep=True)
     assert result.status == "inconclusive"
     assert "7 more layers ran on the CPU" in result.message
@@ -151,7 +148,7 @@ def test_the_tests_own_tensors_are_left_as_they_were(load, digits):
 def test_a_repeat_reuses_the_reference_and_survives_a_damaged_cache(load, monkeypatch):
     npu, runs, run = load(), [], reference.HostRun.run
     monkeypatch.setattr(reference.HostRun, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
-    monkeypatch.setattr(verdict, "UNUSUAL", 1)
+    monkeypatch.setattr(decide, "UNUSUAL", 1)
     first = npu.compare(seed=4321).to_record()
     assert runs
     runs.clear()

@@ -5,9 +5,7 @@ import re
 import numpy as np
 import pytest
 
-from fixtures.parity import tampered
 from fixtures.sim import DIGITS
-from pytest_npu.checks.parity import compare
 from pytest_npu.checks.parity_options import check_options
 from pytest_npu.errors import UsageError
 from pytest_npu.model.tflite.build import GraphBuilder
@@ -41,14 +39,12 @@ def test_each_limit_passes_and_fails(load, digits, tight, loose):
 
 
 def test_top_k_agreement(load, digits):
-    def swap(outputs, number):
-        return [np.roll(outputs[0], 1)] if number == 5 else outputs
-
     def check(**limits):
-        return compare(tampered(load(), swap), digits[0][:20], **limits)
+        return load(DIGITS, "one-in:6").compare(digits[0][:8], **limits)
 
-    assert "in 95% of 20 rankings" in check(top_k=1).message
-    assert check(min_agreement=0.95).passed
+    assert "% of 8 rankings" in check(top_k=1).message
+    assert check(min_agreement=7 / 8).passed
+    assert not check(min_agreement=0.9).passed
     assert check(top_k=9).passed
 
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from pytest_npu.checks.parity import cache, generate, sources
+from pytest_npu.checks.parity.inputs import files, generate
+from pytest_npu.checks.parity.reference import cache
 from pytest_npu.errors import UsageError
 from pytest_npu.model.tflite.build import GraphBuilder
 
@@ -24,7 +25,7 @@ DEEP = {
 @pytest.mark.parametrize("name", DEEP)
 def test_a_deep_picture_reads_as_its_8_bit_copy(tmp_path, name):
     Image.fromarray(DEEP[name]).save(tmp_path / name)
-    assert np.array_equal(np.asarray(sources.open_image(tmp_path / name))[..., 1], RAMP)
+    assert np.array_equal(np.asarray(files.open_image(tmp_path / name))[..., 1], RAMP)
 
 
 def test_a_deep_picture_in_memory_does_too(load, digits):
@@ -38,7 +39,7 @@ def test_a_deep_picture_in_memory_does_too(load, digits):
 def test_a_picture_of_unknown_range_is_refused(tmp_path, odd):
     Image.fromarray(np.float32([[0.5, odd]])).save(tmp_path / "depth.tif")
     with pytest.raises(UsageError, match=r"depth\.tif has pixels from .* not known"):
-        sources.open_image(tmp_path / "depth.tif")
+        files.open_image(tmp_path / "depth.tif")
 
 
 def test_what_looks_like_a_picture_is_read_or_named(load, digits, tmp_path):

@@ -7,9 +7,10 @@ import warnings
 import numpy as np
 import pytest
 
-from fixtures.parity import bad_op, damaged, layers, tampered
+from fixtures.parity import bad_op, damaged, layers
 from fixtures.sim import DIGITS, YOLO
-from pytest_npu.checks.parity import boxes, compare
+from pytest_npu.checks.parity import compare
+from pytest_npu.checks.parity.measure import boxes
 from pytest_npu.checks.parity.values import adapt
 from pytest_npu.model import Model
 from pytest_npu.model.tflite.build import GraphBuilder
@@ -70,9 +71,9 @@ def test_a_file_converted_from_damaged_weights(load, tmp_path):
     assert load(made, board=CONVERTING, source=DIGITS).compare().status == "failed"
 
 
-def test_a_converted_file_with_no_source_needs_stored_outputs(load, digits, tmp_path):
+def test_a_converted_file_with_no_source_needs_stored_outputs(load, boards, digits, tmp_path):
     made, x = convert(Model.load(DIGITS), tmp_path), digits[0][:20]
-    with load()._board.cpu_interpreter(DIGITS) as cpu:
+    with boards("sim-imx95").cpu_interpreter(DIGITS) as cpu:
         expected = list(cpu.run_many(x[:, None]))
     npu = load(made, board=CONVERTING)
     assert npu.compare().status == "inconclusive"
@@ -99,8 +100,8 @@ def test_real_vela_output(load):
         (lambda y: y[..., :4], "has shape [1, 8, 8, 4], not [1, 8, 8, 5]"),
     ],
 )
-def test_a_float_model(load, change, text):
-    subject = tampered(load(small_cnn(dtype=None)), lambda outputs, _: [change(outputs[0])])
+def test_a_float_model(fake, change, text):
+    subject = fake(small_cnn(dtype=None), lambda outputs, _: [change(outputs[0])])
     assert text in compare(subject).message.splitlines()[0]
 
 
@@ -118,7 +119,7 @@ def test_generated_floats_avoid_a_range_that_gives_nan_but_given_ones_fail(load)
     assert "holds NaN, as does the reference" in npu.compare(RNG.normal(size=(4, 8))).message
 
 
-def test_a_segmenter_is_judged_by_its_mask_and_the_scores_before_it(load):
+def test_a_segmenter_is_judged_by_its_mask_and_the_scores_before_it(fake, load):
     def arg_max(graph, x):
         mask = graph.tensor([1, 8, 8], "int32", name="mask")
         return graph.op("ARG_MAX", [x, graph.constant(3)], mask, output_type=2)
@@ -127,7 +128,7 @@ def test_a_segmenter_is_judged_by_its_mask_and_the_scores_before_it(load):
     result = load(model).assert_parity(task="mask")
     assert ("scores", "head") in [(tensor.name, tensor.role) for tensor in result.tensors]
     assert result.task["npu"] > 0.8
-    shifted = tampered(load(model), lambda outputs, _: [(outputs[0] + 1) % 5])
+    shifted = fake(model, lambda outputs, _: [(outputs[0] + 1) % 5])
     assert "differs in" in compare(shifted).message.splitlines()[0]
 
 
@@ -135,7 +136,7 @@ def test_detections_are_put_in_the_references_order_and_blanked_past_the_count()
     corners = np.array([[[0, 0, 1, 1], [2, 2, 3, 3], [7, 7, 7, 7]]], np.float32)
     truth = {0: corners, 1: np.ones((1, 3)), 2: np.array([[0.9, 0.8, 5]]), 3: np.array([2.0])}
     got = truth | {0: corners[:, [1, 0, 2]], 2: np.array([[0.85, 0.84, -3]])}
-    tidied = boxes.tidy(got, (0, 1, 2, 3), truth)
+    tidied = boxes.in_order(got, (0, 1, 2, 3), truth)
     assert tidied[0][0, :, 0].tolist() == [0, 2, 0]
     assert tidied[2].tolist() == [[0.84, 0.85, 0]]
 

@@ -1,11 +1,8 @@
 """Wide limits and few samples must not add up to a gate that cannot fail."""
 
-import shlex
-
 import numpy as np
 import pytest
 
-from fixtures.parity import tampered
 from fixtures.sim import DIGITS
 from pytest_npu.checks.parity import compare
 from pytest_npu.errors import UsageError
@@ -19,7 +16,7 @@ def test_a_blank_output_fails_on_one_input_whatever_the_limit(load, digits):
 
 
 @pytest.mark.parametrize(("classes", "top_k"), [(1, 1), (2, 5), (None, 1)])
-def test_top_k_that_cannot_fail_leaves_the_default_check(load, classes, top_k):
+def test_top_k_that_cannot_fail_leaves_the_default_check(fake, load, classes, top_k):
     graph, weights = GraphBuilder(), np.random.default_rng(0).normal(size=(classes or 8, 4))
     output = graph.dense(graph.input([1, 4]), weights)
     if classes is None:
@@ -27,7 +24,7 @@ def test_top_k_that_cannot_fail_leaves_the_default_check(load, classes, top_k):
         output = graph.op("ARG_MAX", [output, graph.constant(1)], chosen, output_type="INT32")
     model = graph.build(output)
     assert "top_k cannot fail" in load(model).assert_parity(top_k=top_k).message
-    wrong = tampered(load(model), lambda outputs, _: [9 - outputs[0]])
+    wrong = fake(model, lambda outputs, _: [9 - outputs[0]])
     assert compare(wrong, top_k=top_k).status == "failed"
 
 
@@ -51,12 +48,8 @@ def test_labels_that_the_reference_never_meets_prove_nothing(load, digits):
         load().compare(x, labels=y + 10)
 
 
-def test_a_reproducer_that_cannot_run_is_no_wrong_result(load):
-    npu = load(DIGITS, "bad-op:CONV_2D")
-    script = npu.blame().reproducer.with_name("run.py")
-    result = npu._model.device.link.run(
-        shlex.join(["python3", str(script), "--delegate", "absent.so"])
-    )
+def test_a_reproducer_that_cannot_run_is_no_wrong_result(reproduce, load):
+    result = reproduce(load(DIGITS, "bad-op:CONV_2D").blame(), "--delegate", "absent.so")
     assert (result.returncode, "cannot run the model" in result.stderr) == (2, True)
 
 

@@ -1,7 +1,5 @@
 """The inferences that a test makes itself."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from fixtures.parity import audited
@@ -21,18 +19,15 @@ def test_with_no_inference_generated_inputs_are_checked(load):
 
 
 def test_the_outputs_that_the_test_got_are_the_ones_judged(load, digits):
-    def glitch(inference, number):
-        wrong = replace(inference, outputs=[np.roll(inference.outputs[0], 1)])
-        return wrong if number == 30 else inference
-
     npu = load()
 
     def work():
         list(npu.run_many(digits[0][:40, None]))
 
     assert audited(npu, work).samples == 40
-    assert "sample 30:" in audited(npu, work, glitch).message
     assert audited(npu, work, max_steps=0).status == "failed"
+    npu = load(DIGITS, "one-in:31")
+    assert "sample 30:" in audited(npu, work, inner=False).message
 
 
 def test_state_follows_the_tests_resets(load, public_model):

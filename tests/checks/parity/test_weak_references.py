@@ -3,11 +3,10 @@
 import numpy as np
 import pytest
 
-from fixtures.parity import tamper, tampered
 from fixtures.sim import DIGITS
 from pytest_npu.checks.blame import blame
-from pytest_npu.checks.parity import compare, reference
-from pytest_npu.checks.parity.twins import twin_model
+from pytest_npu.checks.parity import compare
+from pytest_npu.checks.parity.reference import runs as reference
 from pytest_npu.model.tflite.build import GraphBuilder
 
 RNG = np.random.default_rng(0)
@@ -33,9 +32,9 @@ def test_zeros_from_a_per_channel_batch_matmul_are_explained(load, limits):
     assert "BATCH_MATMUL 0 has a scale for each channel" in result.message
 
 
-def test_an_npu_that_computes_that_product_is_not_called_wrong(load):
+def test_an_npu_that_computes_that_product_is_not_called_wrong(fake):
     def sound():
-        return tampered(load(product(16)), lambda _, number: [PRODUCTS[number % len(ROWS)]])
+        return fake(product(16), lambda _, number: [PRODUCTS[number % len(ROWS)]])
 
     (finding,) = compare(sound(), ROWS).findings
     assert "the reference gives zeros" in finding.cause
@@ -79,7 +78,7 @@ def refusing(monkeypatch, tmp_path):
         def load_and_refuse(run):
             interpreter = load(run)
             if run._twin is not None and run.kernels in kernels:
-                tamper(interpreter, refuse)
+                interpreter.run_feeds = refuse
             return interpreter
 
         monkeypatch.setattr(reference.HostRun, "_load", load_and_refuse)
@@ -93,9 +92,9 @@ def test_twins_run_on_whichever_kernels_take_them(load, refusing):
     assert load(DIGITS, "bad-op:CONV_2D").compare().status == "failed"
 
 
-def test_what_could_not_be_calibrated_is_no_mismatch(load, refusing):
+def test_what_could_not_be_calibrated_is_no_mismatch(fake, refusing):
     def off():
-        return tampered(load(), lambda outputs, _: [outputs[0] // 2])
+        return fake(DIGITS, lambda outputs, _: [outputs[0] // 2])
 
     assert compare(off()).status == "failed"
     refusing("builtin", "default", "reference")
@@ -123,6 +122,6 @@ def test_a_twin_leaves_a_bias_alone_that_is_also_an_axis():
     weights = graph.constant(np.ones((1, 4), np.int8), scale=1 / 128)
     y = graph.op("FULLY_CONNECTED", [x, weights, zero], graph.tensor([2, 1], "int8", scale=1 / 8))
     alone = graph.build(y)
-    assert twin_model(alone, 0).data != alone.data
+    assert alone.format.perturb(alone, 0).data != alone.data
     shared = graph.build(graph.op("SUM", [y, zero], graph.like(y, [1])))
-    assert twin_model(shared, 0).data == shared.data
+    assert shared.format.perturb(shared, 0).data == shared.data

@@ -11,16 +11,14 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from pytest_npu.checks.parity.tensor_selection import MOVES
-from pytest_npu.checks.parity.values import Array, Sample, is_float, is_quantized, real
-from pytest_npu.model import Model, Subgraph, Tensor
+from pytest_npu.checks.parity.values import Array, Sample, real
+from pytest_npu.model import Model, Subgraph, Tensor, Trait
 
 #: Nothing in a file gives the range of a float input, or of a count. Each is tried in turn,
 #: until the outputs respond: (lowest float, highest float, highest integer).
 STYLES = ((-1.0, 1.0, 7), (0.0, 255.0, 1), (0.01, 1.0, 100))
 SEQUENCE = 32
 
-_TABLES = {"GATHER": (0, 1), "EMBEDDING_LOOKUP": (1, 0)}
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -46,20 +44,20 @@ def generate(
 
 def quantizer_range(graph: Subgraph, tensor: Tensor) -> tuple[float, float] | None:
     """The real numbers that the model can tell apart, if it quantizes this float input."""
-    for reached in _flow(graph, tensor, MOVES):
-        if is_quantized(reached) and reached.dtype is not None:
+    for reached in _flow(graph, tensor, Trait.MOVES_VALUES):
+        if reached.is_quantized and reached.dtype is not None:
             limits = np.iinfo(reached.dtype)
             ends = [real(np.full(1, end), reached) for end in (limits.min, limits.max)]
             return float(ends[0].min()), float(ends[1].max())
     return None
 
 
-def _flow(graph: Subgraph, tensor: Tensor, through: frozenset[str]) -> Iterator[Tensor]:
+def _flow(graph: Subgraph, tensor: Tensor, through: Trait) -> Iterator[Tensor]:
     pending, met = [tensor.index], {tensor.index}
     for index in pending:
         yield graph.tensors[index]
         for op in graph.consumers(index):
-            if op.name in through and op.name not in _TABLES:
+            if op.has(through) and not op.lookup:
                 fresh = set(op.outputs) - met - {-1}
                 met |= fresh
                 pending.extend(sorted(fresh))
@@ -67,20 +65,20 @@ def _flow(graph: Subgraph, tensor: Tensor, through: frozenset[str]) -> Iterator[
 
 def _range(graph: Subgraph, tensor: Tensor, style: int) -> tuple[float, float]:
     low, high, most = STYLES[style]
-    if is_float(tensor):
+    if tensor.is_float:
         return quantizer_range(graph, tensor) or (low, high)
     if tensor.dtype is None or tensor.dtype.kind == "b":
         return 0, 1
     rows = [
-        table.shape[op.options.get("axis", 0)]
-        for reached in _flow(graph, tensor, MOVES | {"MAXIMUM", "MINIMUM"})
+        table.shape[op.lookup.axis]
+        for reached in _flow(graph, tensor, Trait.MOVES_VALUES | Trait.CLAMPS)
         for op in graph.consumers(reached.index)
-        if op.name in _TABLES and op.inputs[_TABLES[op.name][1]] == reached.index
-        if (table := graph.tensors[op.inputs[_TABLES[op.name][0]]]).shape
+        if op.lookup and op.lookup.indices == reached.index
+        if (table := graph.tensors[op.lookup.table]).shape
     ]
     if rows:
         return 0, max(min(rows) - 1, 0)
-    if is_quantized(tensor) or tensor.dtype.itemsize <= 2:
+    if tensor.is_quantized or tensor.dtype.itemsize <= 2:
         return np.iinfo(tensor.dtype).min, np.iinfo(tensor.dtype).max
     # A lone integer is usually a length or a count, of which 0 is no valid one.
     return int(tensor.size == 1), most
@@ -95,11 +93,11 @@ def _input(
 ) -> Array:
     low, high = bounds
     assert tensor.dtype is not None
-    if not (is_float(tensor) or is_quantized(tensor) or high - low >= 255 >= high):
+    if not (tensor.is_float or tensor.is_quantized or high - low >= 255 >= high):
         return np.asarray(rng.integers(int(low), int(high), shape, endpoint=True), tensor.dtype)
     brightness, contrast, grain = look
     # Signals and features sit around their real zero; pictures fill the range.
-    zero = tensor.zero_points[0] if is_quantized(tensor) else 0
+    zero = tensor.zero_points[0] if tensor.is_quantized else 0
     rest = (zero - low) / (high - low)
     pattern = _pattern(shape, grain, rng) * (0.05 + 0.3 * contrast)
     if math.prod(shape) <= 4:
@@ -109,7 +107,7 @@ def _input(
     else:
         level = 0.15 + 0.7 * brightness + pattern
     values = low + np.clip(level, 0, 1) * (high - low)
-    return np.asarray(values if is_float(tensor) else np.rint(values), tensor.dtype)
+    return np.asarray(values if tensor.is_float else np.rint(values), tensor.dtype)
 
 
 def _pattern(shape: tuple[int, ...], grain: float, rng: np.random.Generator) -> Array:

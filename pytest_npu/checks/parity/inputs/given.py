@@ -21,8 +21,6 @@ from pytest_npu.checks.parity.values import (
     adapt,
     check_size,
     describe_tensor,
-    is_float,
-    is_quantized,
     stored,
     unrounded,
 )
@@ -74,7 +72,7 @@ class Slot:
         if tensor is not None and array.dtype.kind == "f":
             if self.is_input and not np.isfinite(array).all():
                 raise UsageError(f"input {tensor.name!r} is given NaN or infinity")
-            if is_quantized(tensor) or is_float(tensor):
+            if tensor.is_quantized or tensor.is_float:
                 convert = stored if self.is_input else unrounded
                 return adapt(convert(array, tensor), tensor, self.source, rounded=self.is_input)
         for tensor in (self.shipped, self.source) if tensor else ():  # noqa: B020
@@ -83,7 +81,7 @@ class Slot:
         wanted = describe_tensor(self.shipped, self.shipped.shape_signature)
         raise UsageError(
             f"{'input' if self.is_input else 'output'} {self.shipped.name!r}: expected {wanted}"
-            f"{' or floats to quantize' if is_quantized(self.shipped) else ''}, "
+            f"{' or floats to quantize' if self.shipped.is_quantized else ''}, "
             f"given {array.dtype} {list(array.shape)}"
         )
 
@@ -100,7 +98,7 @@ class Slot:
         image = image.resize((width, height), _BILINEAR)
         pixels = np.asarray(image).reshape(1, height, width, colours)
         pixels = pixels.transpose(0, 3, 1, 2) if planar else pixels
-        if tensor.type_name == "UINT8":
+        if tensor.dtype == np.uint8:
             return pixels
         if bounds is None:
             raise UsageError(
@@ -115,7 +113,7 @@ def _same_numbers(array: Array, tensor: Tensor, value: Any) -> bool:
     if tensor.dtype is None:
         return array.dtype.kind in "SUO"
     typed = isinstance(value, np.ndarray | np.generic | StoredArray)
-    counts = tensor.dtype.kind == "i" and tensor.dtype.itemsize >= 4 and not is_quantized(tensor)
+    counts = tensor.dtype.kind == "i" and tensor.dtype.itemsize >= 4 and not tensor.is_quantized
     if array.dtype.kind not in "iu" or (typed and not counts):
         return False
     return np.array_equal(array.astype(tensor.dtype), array)

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pytest_npu.checks.parity.tensor_selection import DETECTION
 from pytest_npu.checks.parity.values import Array, Values
 from pytest_npu.errors import UsageError
-from pytest_npu.model import Subgraph
+from pytest_npu.model import Subgraph, Trait
 
 MIN_SCORE = 0.25
 MIN_IOU = 0.5
@@ -39,8 +38,8 @@ def match(found: Array, truth: Array) -> dict[int, int]:
 
 
 def post_processed(graph: Subgraph) -> tuple[int, ...]:
-    """The boxes, classes, scores and count of TFLite's detection operator, if there is one."""
-    ops = (op for op in graph.operators if op.name == DETECTION and len(op.outputs) == 4)
+    """The boxes, classes, scores and count of a detection operator, if there is one."""
+    ops = (op for op in graph.operators if op.has(Trait.LISTS_DETECTIONS) and len(op.outputs) == 4)
     return next((op.outputs for op in ops), ())
 
 
@@ -80,7 +79,7 @@ def detections(graph: Subgraph, outputs: Values) -> Array:
     if len(outputs) != 1 or raw.ndim != 2 or min(raw.shape) < 5:
         shapes = ", ".join(str(list(array.shape)) for array in outputs.values())
         raise UsageError(
-            f"task='boxes' reads the outputs of {DETECTION}, or one output that has a box and "
+            "task='boxes' reads the outputs of a detection operator, or one output with a box and "
             f"class scores for each anchor; this model gives {shapes}. Pass a function as task"
         )
     return _suppressed(raw.T if raw.shape[0] < raw.shape[1] else raw)

@@ -9,7 +9,7 @@ import numpy as np
 
 from pytest_npu.checks.parity.measurements import LimitUse, ratio
 from pytest_npu.checks.parity.tensor_selection import SelectedTensor
-from pytest_npu.checks.parity.values import Array, is_quantized, numbers, real
+from pytest_npu.checks.parity.values import Array, numbers, real
 from pytest_npu.checks.parity_options import Tolerance
 from pytest_npu.text import percent
 
@@ -64,7 +64,7 @@ class Metrics:
         tensor, step = self._selected.tensor, self._selected.step
         if step is None:
             return None
-        return round(self.max_error / (max(tensor.scales) if is_quantized(tensor) else step), 3)
+        return round(self.max_error / (max(tensor.scales) if tensor.is_quantized else step), 3)
 
     def explicit(self) -> LimitUse:
         """The user's limit that is most nearly, or most badly, broken."""

@@ -6,7 +6,6 @@ operator reads what the NPU gave it, so no error is handed on and no rounding bu
 
 from __future__ import annotations
 
-import copy
 import math
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
@@ -21,13 +20,12 @@ from pytest_npu.checks.parity.measure.probes import Unavailable, attempt, open_p
 from pytest_npu.checks.parity.measure.tensor_stats import TensorStats
 from pytest_npu.checks.parity.measurements import Fault, LimitUse, OperatorCheck
 from pytest_npu.checks.parity.reference.runs import HostRun, NoReference
-from pytest_npu.checks.parity.reference.twins import FLOAT_STEP
 from pytest_npu.checks.parity.tensor_selection import GraphAnalysis, SelectedTensor
-from pytest_npu.checks.parity.values import Array, Sample, Values, is_quantized, same
+from pytest_npu.checks.parity.values import Array, Sample, Values, same
 from pytest_npu.checks.subject import Subject
 from pytest_npu.files import MIB
-from pytest_npu.model import Model, Operator, Subgraph
-from pytest_npu.model.tflite.edit import pack, promote, unpack
+from pytest_npu.model import Operator, Subgraph, Trait
+from pytest_npu.model.format import FLOAT_STEP
 
 #: Two correct kernels may each be a step from the exact result, on opposite sides.
 STEPS = 2
@@ -123,7 +121,7 @@ def find_faults(
         if any(map(analysis.can_expose, op.outputs))
         if every or op.calls or (graph.index, op.index) in subject.delegated
         # The unchained copy lacks the other entry points, which may have written the variable.
-        if op.name != "READ_VARIABLE" or all(s.subgraph == graph.index for s in samples)
+        if not op.has(Trait.READS_VARIABLE) or all(s.subgraph == graph.index for s in samples)
     ]
     shown: list[Values] = [{} for sample in samples if sample.subgraph == graph.index]
     for group in _groups(graph, chosen):
@@ -163,7 +161,8 @@ def _check_group(
     read = [index for op in group for index in op.inputs if analysis.can_expose(index)]
     read = list(dict.fromkeys(read))
     with attempt():
-        unchained = _unchain(promote(entry.source, graph.index), read, results)
+        edit = entry.source.format
+        unchained = edit.unchain(edit.promote(entry.source, graph.index), read, results)
     index2stats = _stats_for(unchained.subgraphs[0], results)
     detections = boxes.post_processed(graph)
     history: deque[Values] = deque()
@@ -215,22 +214,6 @@ def _stats_for(graph: Subgraph, results: list[int]) -> dict[int, TensorStats | _
         # Loops and recurrent cells round many times over, so only twins can tell how much.
         state = (graph.tensors[n].is_variable for n in (op.inputs if op else ()) if n >= 0)
         repeats = any(state) or (op and op.calls)
-        simple = is_quantized(selected.tensor) and selected.kind == "rounded" and not repeats
+        simple = selected.tensor.is_quantized and selected.kind == "rounded" and not repeats
         index2stats[index] = _StepStats(selected) if simple else TensorStats(selected)
     return index2stats
-
-
-def _unchain(model: Model, read: list[int], results: list[int]) -> Model:
-    """The model whose operators take the tensors ``read`` from further inputs."""
-    root = unpack(model)
-    graph = root.subgraphs[0]
-    old2new = {old: new for new, old in enumerate(read, len(graph.tensors))}
-    for old in read:
-        tensor = copy.copy(graph.tensors[old])
-        tensor.name, tensor.buffer = f"given:{old}", 0
-        graph.tensors.append(tensor)
-    for op, parsed in zip(graph.operators, model.subgraphs[0].operators, strict=True):
-        op.inputs = [old2new.get(index, index) for index in parsed.inputs]
-    graph.inputs, graph.outputs = [*model.subgraphs[0].inputs, *old2new.values()], results
-    root.signatureDefs = None
-    return pack(root, model.name)

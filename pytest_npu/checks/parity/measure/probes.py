@@ -12,7 +12,6 @@ from pytest_npu.checks.parity.values import Sample, Values, reason
 from pytest_npu.checks.subject import Subject
 from pytest_npu.errors import BoardTimeout, ConverterError, LinkLost
 from pytest_npu.model import Model, Subgraph
-from pytest_npu.model.tflite.edit import expose
 from pytest_npu.runtime.executor import Executor
 from pytest_npu.stacks import compiler_of
 from pytest_npu.text import count
@@ -105,9 +104,8 @@ def open_probe(
             raise Unavailable(f"{entry.model.name} and its source name their tensors differently")
         executor = stack.enter_context(subject.open_npu(copy.model))
         if executor.model is not copy.model:
-            copy = EntryPoint.between(
-                expose(entry.source, tensors, subgraph), executor.model, subgraph
-            )
+            exposed = entry.source.format.expose(entry.source, tensors, subgraph)
+            copy = EntryPoint.between(exposed, executor.model, subgraph)
     # Showing a tensor can cost its operator the NPU, and the CPU's results would prove nothing.
     ours, theirs = _layers_on_cpu(executor), _layers_on_cpu(subject.executor)
     if ours is not None and theirs is not None and ours > theirs and entry.model is subject.model:

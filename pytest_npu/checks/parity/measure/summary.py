@@ -8,8 +8,8 @@ from pytest_npu.checks.parity.entry_point import signature_of
 from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun
 from pytest_npu.checks.parity.measure.probes import constants_differ, editable
 from pytest_npu.checks.parity.measurements import Measurements, TensorMeasurement
-from pytest_npu.checks.parity.values import is_quantized
 from pytest_npu.checks.parity.variation import spread
+from pytest_npu.model import Trait
 from pytest_npu.text import count
 
 
@@ -56,10 +56,12 @@ def _zeros_from(run: ComparisonRun, reference_constant: bool) -> str:
     """An operator that the CPU's kernels are known to get wrong, if the reference shows that."""
     graph = run.entry.graph
     for op in graph.operators:
-        if op.name == "BATCH_MATMUL" and any(len(graph.tensors[n].scales) > 1 for n in op.inputs):
+        if op.has(Trait.NO_PER_CHANNEL_KERNEL) and any(
+            len(graph.tensors[n].scales) > 1 for n in op.inputs
+        ):
             index = op.outputs[0]
             seen = [case.truth[index] for case in run.cases if index in case.truth]
             uniform = not any(map(spread, seen)) if seen else reference_constant
-            if uniform and is_quantized(graph.tensors[index]):
+            if uniform and graph.tensors[index].is_quantized:
                 return f"{op.name} {op.index}"
     return ""

@@ -10,9 +10,9 @@ import numpy as np
 from pytest_npu.checks.parity import variation
 from pytest_npu.checks.parity.measure.deviation import Deviation, Response, Signal
 from pytest_npu.checks.parity.measurements import LimitUse, ratio
-from pytest_npu.checks.parity.reference.twins import FLOAT_STEP
 from pytest_npu.checks.parity.tensor_selection import SelectedTensor
-from pytest_npu.checks.parity.values import Array, is_float, numbers
+from pytest_npu.checks.parity.values import Array, numbers
+from pytest_npu.model.format import FLOAT_STEP
 from pytest_npu.text import percent
 
 #: Raise it with any change that moves a figure, so that baselines do not compare across it.
@@ -63,7 +63,7 @@ class TensorStats:
             self._net_changes += -1 if self._got.tobytes() == got.tobytes() else 1
         self._got = got
         # Stored outputs, or a float model's, stand in for a quantized tensor as floats.
-        stands_in = reference.dtype.kind == "f" and not is_float(self.selected.tensor)
+        stands_in = reference.dtype.kind == "f" and not self.selected.tensor.is_float
         if stands_in and not np.isfinite(theirs).all():
             self.reference_nan = True
             return 0.0
@@ -81,7 +81,7 @@ class TensorStats:
             if not decided:
                 self.broken = f"has shape {list(got.shape)}, not {list(reference.shape)}"
             return flips if decided else math.inf
-        if is_float(self.selected.tensor) and self._not_finite(ours, theirs):
+        if self.selected.tensor.is_float and self._not_finite(ours, theirs):
             return math.inf
         if (
             self.selected.role in _SHOWN
@@ -93,7 +93,7 @@ class TensorStats:
         return flips if decided else ratio(rms, FACTOR * self.noise.worst + self.step)
 
     def _difference(self, ours: Array, theirs: Array) -> Array:
-        if not is_float(self.selected.tensor):
+        if not self.selected.tensor.is_float:
             return np.asarray(ours - theirs)
         return _finite(ours - theirs)
 
@@ -101,7 +101,7 @@ class TensorStats:
         if ours.shape != theirs.shape:
             return 1.0
         allowed = 0.0
-        if self.selected.tensor.scales or is_float(self.selected.tensor):
+        if self.selected.tensor.scales or self.selected.tensor.is_float:
             allowed = _DIFFERENT * float(np.max(np.abs(_finite(theirs)), initial=0))
         return np.count_nonzero(np.abs(self._difference(ours, theirs)) > allowed) / (ours.size or 1)
 
@@ -119,7 +119,7 @@ class TensorStats:
 
     def _follow(self, ours: Array, theirs: Array) -> None:
         """Track the reference's size and change, and whether the NPU's values ever change."""
-        if is_float(self.selected.tensor):
+        if self.selected.tensor.is_float:
             theirs = _finite(theirs)
             self.size.add(theirs)
         if self.selected.role not in _SHOWN:

@@ -13,13 +13,12 @@ import numpy as np
 
 from pytest_npu.checks.parity.entry_point import EntryPoint
 from pytest_npu.checks.parity.reference import cache
-from pytest_npu.checks.parity.reference.twins import twin_model, twin_sample
+from pytest_npu.checks.parity.reference.twins import twin_sample
 from pytest_npu.checks.parity.values import Sample, Values, describe_tensor, fingerprint, reason
 from pytest_npu.checks.parity_options import REFERENCES, ParityOptions
 from pytest_npu.checks.subject import Subject
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Model
-from pytest_npu.model.tflite.edit import expose
 from pytest_npu.runtime.executor import Executor, open_on_host
 from pytest_npu.runtime.values import Kernels
 
@@ -76,8 +75,8 @@ class HostRun:
     def _load(self) -> Executor:
         entry, model = self._entry, self._entry.model
         if self._twin is not None:
-            twin = twin_model(entry.source, self._twin)
-            model = expose(twin, entry.target.outputs, entry.graph.index)
+            twin = entry.source.format.perturb(entry.source, self._twin)
+            model = twin.format.expose(twin, entry.target.outputs, entry.graph.index)
         return self._stack.enter_context(open_on_host(model, self.kernels))
 
 
@@ -220,7 +219,7 @@ class References:
 def _other_model(shipped: EntryPoint, options: ParityOptions) -> EntryPoint:
     entry = EntryPoint.between(shipped.source, Model.load(options.reference), shipped.graph.index)
     for ours, theirs in entry.inputs + entry.outputs:
-        if ours.size != theirs.size and ours.shape and theirs.shape and "/pad" not in ours.name:
+        if ours.size != theirs.size and ours.shape and theirs.shape and not ours.is_padded:
             raise UsageError(
                 f"reference {entry.model.name} does not fit: expected {ours.name!r} as "
                 f"{describe_tensor(ours)}, given {theirs.name!r} as {describe_tensor(theirs)}"
