@@ -39,13 +39,14 @@ __all__ = [
     "xfail_on",
 ]
 
-# Pytest rewrites the asserts of a plugin's whole package. Ours need none of that, and where the
-# result cannot be cached it would cost every run about a second.
+# Stop pytest from rewriting this package's asserts, which costs every run about a second where
+# the result cannot be cached. The name is private; plugin/compat.py would be loaded too late.
 for _finder in sys.meta_path:
     if isinstance(_names := getattr(_finder, "_must_rewrite", None), set):
-        _names -= {name for name in _names if name.partition(".")[0] == __name__}
+        _names -= {name for name in _names if str(name).partition(".")[0] == __name__}
 
-#: Cheapest first: every pytest run imports this package, and most of them need no numpy.
+#: The modules that define the public names. They load on first use, the quickest first, because
+#: every pytest run imports this package.
 _HOMES = ("errors", "plugin.markers", "board.remoteproc", "session.handles")
 
 

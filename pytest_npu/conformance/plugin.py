@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import pytest
 
@@ -13,11 +12,10 @@ from pytest_npu.conformance import expectations
 from pytest_npu.conformance.cases import Case, choose_cases
 from pytest_npu.conformance.expectations import INCONCLUSIVE, RIGHT, WRONG, Expectations
 from pytest_npu.errors import UsageError
+from pytest_npu.plugin import compat, options
+from pytest_npu.plugin.fixtures import KIND
 from pytest_npu.report.output import check_writable
 from pytest_npu.text import count, printable
-
-if TYPE_CHECKING:
-    from _pytest.terminal import TerminalReporter
 
 SETUP = pytest.StashKey["Setup"]()
 #: The start of each test's id, which must not depend on where the package is installed.
@@ -28,6 +26,8 @@ _UNUSED_SHOWN = 10
 
 @dataclass(frozen=True)
 class Setup:
+    """What the command line asks for: the cases, and the file of expected outcomes."""
+
     cases: list[Case]
     expected: Expectations | None
     update: bool
@@ -35,7 +35,7 @@ class Setup:
     @classmethod
     def from_config(cls, config: pytest.Config) -> Setup:
         option = config.option
-        if not (option.npu_board or config.getini("npu_board") or option.collectonly):
+        if not (options.value(config, "board") or option.collectonly):
             raise UsageError("conformance needs --board NAME (pytest-npu boards lists them)")
         path, update = option.conformance_expected, option.conformance_update_expected
         if update and not path:
@@ -58,25 +58,21 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_configure(config: pytest.Config) -> None:
-    try:
+    with options.usage_errors():
         _leave_out_the_project(config)
         config.stash[SETUP] = setup = Setup.from_config(config)
-    except UsageError as error:
-        raise pytest.UsageError(str(error)) from None
     config.pluginmanager.register(FirstError())
-    if not hasattr(config, "workerinput"):
+    if not compat.worker_input(config):
         config.pluginmanager.register(Gates(config, setup))
 
 
 def _leave_out_the_project(config: pytest.Config) -> None:
-    """Drop what ``addopts`` says of its models and baseline, as ``launch`` does for ini keys."""
-    typed = {word.partition("=")[0] for word in config.invocation_params.args}
-    for name in ("npu_models", "npu_baseline", "npu_update_baseline"):
-        if (flag := f"--{name.replace('_', '-')}") in typed:
-            raise UsageError(
-                f"conformance takes no {flag}: it has --expected FILE and --model FILE"
-            )
-        setattr(config.option, name, None)
+    """Use the project's settings to reach its boards, but not its models or its baseline."""
+    for name in ("models", "baseline", "update_baseline"):
+        if options.typed_by_user(config, name):
+            instead = "it has --expected FILE and --model FILE"
+            raise UsageError(f"conformance takes no {options.flag(name)}: {instead}")
+        options.ignore(config, name)
 
 
 def pytest_pycollect_makemodule(
@@ -88,23 +84,18 @@ def pytest_pycollect_makemodule(
 
 
 class FirstError:
-    """One error says that a board cannot be had or loads nothing; a thousand would hide it."""
+    """After a case fails in setup, skips its board's other cases, so the error shows once."""
 
     def __init__(self) -> None:
         self._board2test: dict[object, str] = {}
 
-    @staticmethod
-    def _board(item: pytest.Item) -> object:
-        """The board's parameter, which a run on one board does not have."""
-        return getattr(getattr(item, "callspec", None), "params", {}).get("_npu_kind")
-
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
-        # A second try of the same test must meet its error again, or overcome it.
-        first = self._board2test.pop(self._board(item), item.name)
+        # A rerun of the case that failed is not skipped.
+        first = self._board2test.pop(compat.parameter(item, KIND), item.name)
         if first != item.name:
-            self._board2test[self._board(item)] = first
-            raise pytest.skip.Exception(f"see the error of {first}", _use_item_location=True)
+            self._board2test[compat.parameter(item, KIND)] = first
+            raise compat.skip(f"see the error of {first}")
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(
@@ -112,17 +103,17 @@ class FirstError:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if report.when == "setup" and report.failed:
-            self._board2test[self._board(item)] = item.name
+            self._board2test[compat.parameter(item, KIND)] = item.name
         return report
 
 
 class Gates:
-    """Hears every case's outcome on the controller, and judges what no one case can."""
+    """Gathers the outcomes on the controller, and fails a board whose NPU ran no case."""
 
     def __init__(self, config: pytest.Config, setup: Setup) -> None:
         self._config, self._setup = config, setup
         self._outcomes: dict[tuple[str, str], str] = {}
-        #: Boards that the lab failed, so that their cases did not all have a chance.
+        #: Boards that had a lab error, so that some of their cases did not run.
         self._lost: set[str] = set()
         self._notes: list[str] = []
 
@@ -190,6 +181,6 @@ class Gates:
             shown = [f"  line {entry.line}: {entry.case}" for entry in unused[:_UNUSED_SHOWN]]
             self._notes += [f"{count(len(unused), 'line')} of {expected.path} fit no case:", *shown]
 
-    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for note in self._notes:
             terminalreporter.line(printable(note))

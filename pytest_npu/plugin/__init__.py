@@ -1,4 +1,4 @@
-"""The pytest plugin. Every pytest run loads this module, so the rest waits until it is needed."""
+"""The pytest plugin. Every pytest run loads this module, so it imports the rest only on demand."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_npu.errors import LabError, UsageError
-from pytest_npu.plugin import fixtures, markers, options
+from pytest_npu.plugin import compat, fixtures, markers, options
 from pytest_npu.plugin.arguments import (  # noqa: F401
     pytest_cmdline_main,
     pytest_load_initial_conftests,
@@ -21,13 +21,13 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
     name2plugin: dict[str, Any] = dict(pluginmanager.list_name_plugin())
     others = [plugin for name, plugin in name2plugin.items() if not name.endswith("conftest.py")]
     pluginmanager.register(_fixtures_besides(others))
-    # Loaded by a conftest.py, we have missed the hook in which the options are declared.
+    # If a conftest.py loads this plugin, the hook that declares the options has already run.
     if len(others) < len(name2plugin):
         options.declare(name2plugin["pytestconfig"], parser)
 
 
 def _fixtures_besides(plugins: Iterable[object]) -> ModuleType:
-    """Our fixtures, less those that would displace one of the same name in an earlier plugin."""
+    """A module with our fixtures, except those whose name one of these plugins already uses."""
     kind = type(fixtures.npu_board)  # Which class that is depends on pytest's version.
     members = (vars(plugin).items() for plugin in plugins if isinstance(plugin, ModuleType))
     taken = {name for pairs in members for name, member in pairs if type(member) is kind}
@@ -42,15 +42,13 @@ def pytest_configure(config: pytest.Config) -> None:
     markers.declare(config)
     if config.option.help or config.option.markers:
         return
-    try:
+    with options.usage_errors():
         for plugin in _plugins(config):
             config.pluginmanager.register(plugin)
-    except UsageError as error:
-        raise pytest.UsageError(str(error)) from None
 
 
 def _plugins(config: pytest.Config) -> Generator[object]:
-    named = bool(options.value(config, "board"))
+    named, is_worker = bool(options.value(config, "board")), bool(compat.worker_input(config))
     if named:
         from pytest_npu.plugin.boards import Boards
         from pytest_npu.plugin.hooks import BoardHooks
@@ -60,7 +58,7 @@ def _plugins(config: pytest.Config) -> Generator[object]:
         boards = Boards.of(config)
         hooks = BoardHooks(config, boards)
         yield from (boards, hooks)
-        if hasattr(config, "workerinput"):
+        if is_worker:
             yield PoolWorker(config, boards, hooks)
         else:
             yield from (PoolController(config, boards), Outcome(config, boards))
@@ -74,21 +72,18 @@ def _plugins(config: pytest.Config) -> Generator[object]:
         from pytest_npu.plugin.suites import ModelSuites
 
         yield ModelSuites(config, [str(glob) for glob in globs])
-    reports = options.paths(config, "report")
-    if (named or options.on_command_line(config, "report")) and not hasattr(config, "workerinput"):
+    if (named or options.on_command_line(config, "report")) and not is_worker:
         from pytest_npu.plugin.reporter import Reporter
 
+        reports = options.paths(config, "report")
         baseline = options.path(config, "baseline") if named else None
-        yield Reporter(
-            config, reports, baseline, named and options.value(config, "update_baseline")
-        )
+        update = named and options.value(config, "update_baseline")
+        yield Reporter(config, reports, baseline, update)
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
-    try:
+    with options.usage_errors():
         options.check_ini_keys(session.config)
-    except UsageError as error:
-        raise pytest.UsageError(str(error)) from None
 
 
 @pytest.hookimpl(optionalhook=True, tryfirst=True)
@@ -98,12 +93,11 @@ def pytest_xdist_auto_num_workers(config: pytest.Config) -> int | None:
         return None
     from pytest_npu.plugin.boards import Boards
 
-    try:
-        counts = list(Boards.of(config).counts().values())
-    except UsageError as error:
-        raise pytest.UsageError(str(error)) from None
-    except LabError:
-        return 1
+    with options.usage_errors():
+        try:
+            counts = list(Boards.of(config).counts().values())
+        except LabError:
+            return 1
     return None if None in counts else sum(filter(None, counts))
 
 

@@ -1,15 +1,13 @@
-"""Mending what pytest makes of the command line before it knows our options."""
+"""Correcting how pytest reads the command line before our options are declared."""
 
 from __future__ import annotations
 
-import inspect
 import os
 from collections.abc import Generator, Sequence
 
 import pytest
-from _pytest.config.findpaths import determine_setup
 
-from pytest_npu.plugin import options
+from pytest_npu.plugin import compat, options
 
 
 def _join_values(args: Sequence[str], flags: Sequence[str]) -> list[str]:
@@ -27,11 +25,14 @@ def _join_values(args: Sequence[str], flags: Sequence[str]) -> list[str]:
 def pytest_load_initial_conftests(
     early_config: pytest.Config, parser: pytest.Parser, args: list[str]
 ) -> Generator[None]:
-    """Declare our options last, and ``--board`` never, so that a project may have its own."""
+    """Declare our options after the project's, so that it keeps any name that both use.
+
+    ``--board`` is never declared. It is rewritten to ``--npu-board`` if nobody else knows it.
+    """
     places = [n for n, arg in enumerate(args) if arg.partition("=")[0] == "--board"]
-    # An option that is not declared yet leaves its value looking like a path to test.
+    # Pytest takes the value of an option that is not declared yet for a path to test.
     if (joined := _join_values(args, ("--board", *options.FLAGS_WITH_VALUES))) != args:
-        early_config.known_args_namespace.file_or_dir = parser.parse_known_args(joined).file_or_dir
+        compat.look_for_conftests_in(early_config, parser.parse_known_args(joined).file_or_dir)
     try:
         result = yield
     finally:
@@ -54,17 +55,8 @@ def pytest_cmdline_main(config: pytest.Config) -> int | None:
     ours = [flag for flag in options.FLAGS_WITH_VALUES if options.is_ours(config, flag)]
     args = _join_values(typed, ("--board", *ours))
     suspect = any(os.path.exists(arg.partition("=")[2]) for arg in args if arg not in typed)
-    if not suspect or hasattr(config, "workerinput"):
+    if not suspect or compat.worker_input(config):
         return None
-    given = {
-        "inifile": config.option.inifilename,
-        "override_ini": None,
-        "args": config.option.file_or_dir,
-        "rootdir_cmd_arg": config.option.rootdir,
-        "invocation_dir": start.dir,
-    }
-    wanted = inspect.signature(determine_setup).parameters
-    root, ini, *_ = determine_setup(**{name: given[name] for name in wanted})
-    if (root, ini) == (config.rootpath, config.inipath):
+    if compat.root_and_ini(config) == (config.rootpath, config.inipath):
         return None
     return pytest.main(args, list(start.plugins or ()))

@@ -12,13 +12,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
-from _pytest.skipping import evaluate_skip_marks
 
 from pytest_npu.board.catalog import known_profiles, load_profile
 from pytest_npu.board.control import Request
 from pytest_npu.board.profile import Profile
 from pytest_npu.errors import LabError, UsageError
-from pytest_npu.plugin import markers, options
+from pytest_npu.plugin import compat, markers, options
 from pytest_npu.plugin.fixtures import KIND
 from pytest_npu.session.connect import make_request, provider_for
 from pytest_npu.session.settings import Settings
@@ -33,6 +32,8 @@ _KEY = pytest.StashKey["Boards"]()
 
 @dataclass(frozen=True)
 class Kind:
+    """One ``--board``: how to get such a board, and how to use it. A lab may have many."""
+
     request: Request
     settings: Settings
 
@@ -44,7 +45,7 @@ class Kind:
 
 
 class Boards:
-    """Making this checks the options, and touches no board."""
+    """The kinds of board that the run names. Creating it checks the options but uses no board."""
 
     @classmethod
     def of(cls, config: pytest.Config) -> Boards:
@@ -66,9 +67,9 @@ class Boards:
             config.stash.setdefault(markers.BOARD_NAMES, set()).update(markers.names_of(profile))
         self.name2kind = {name: self._kind(name) for name in self._name2profile}
         self.name2keeper: dict[str, BoardKeeper] = {}
-        #: Told a unit's name and its versions each time that it is ready for a test.
+        #: Called with a board's name and versions whenever it is ready for a test.
         self.on_ready: Callable[[str, Mapping[str, Any]], None] | None = None
-        #: A pool replaces these with what its workers share.
+        #: This worker's number, and the boards given up for each kind. ``PoolWorker`` sets both.
         self.slot = 0
         self.name2aside: dict[str, MutableMapping[str, str]] = {n: {} for n in self.name2kind}
 
@@ -91,7 +92,7 @@ class Boards:
         image, bootloader = self._path_for("flash", name), self._path_for("bootloader", name)
         if bootloader and not image:
             raise UsageError("--npu-bootloader needs --npu-flash IMAGE")
-        if image and not config.option.collectonly and not hasattr(config, "workerinput"):
+        if image and not config.option.collectonly and not compat.worker_input(config):
             from pytest_npu.board.lab.image import Image
 
             Image.open(image, bootloader, self.say)
@@ -122,7 +123,7 @@ class Boards:
         """The last ``VALUE`` or ``BOARD=VALUE`` that is meant for this board."""
         config, flag, found = self._config, options.flag(option), None
         typed = options.on_command_line(config, option)
-        # An ini file's host is for the ini file's board, not for one named in its place.
+        # A plain value in the ini file applies only to the board that the ini file names.
         in_ini = [os.path.basename(text) for text in options.in_ini(config, "board")]
         ours = typed or not in_ini or name in [re.sub(r"\.ya?ml$", "", text) for text in in_ini]
         for text in options.value(config, option):
@@ -142,7 +143,7 @@ class Boards:
         return found
 
     def counts(self) -> dict[str, int | None]:
-        """How many workers each kind can keep busy. A lab that is down gets one, to say so."""
+        """How many workers each kind can keep busy. If the lab is down, one reports that."""
         name2count: dict[str, int | None] = dict.fromkeys(self.name2kind, 1)
         for name, kind in self.name2kind.items():
             with contextlib.suppress(LabError):
@@ -151,10 +152,10 @@ class Boards:
         return name2count
 
     def missing_location(self, items: Iterable[pytest.Item]) -> str:
-        """What to tell the user if one of these tests needs a board that nothing locates."""
+        """The error to show if one of these tests needs a real board with no host or lab."""
         for item in () if self._config.option.setupplan else items:
             kind = self.name2kind.get(self.kind_of(item) or "")
-            if kind and not kind.located and not _is_skipped(item):
+            if kind and not kind.located and not compat.is_skipped(item):
                 try:
                     provider_for(kind.request)
                 except UsageError as error:
@@ -178,10 +179,10 @@ class Boards:
 
     def say(self, line: str) -> None:
         """Show progress now, whatever pytest is capturing."""
-        plugins, text = self._config.pluginmanager, printable(f"npu: {line}")
-        capture, terminal = map(plugins.getplugin, ("capturemanager", "terminalreporter"))
-        with capture.global_and_fixture_disabled() if capture else contextlib.nullcontext():
-            if hasattr(self._config, "workerinput") or terminal is None:
+        text = printable(f"npu: {line}")
+        terminal = self._config.pluginmanager.getplugin("terminalreporter")
+        with compat.uncaptured(self._config):
+            if compat.worker_input(self._config) or terminal is None:
                 print(text, file=sys.__stderr__, flush=True)
             else:
                 terminal.write_line(text)
@@ -191,14 +192,13 @@ class Boards:
         """The kind of board that a test asks for, by a fixture or a marker."""
         if not markers.needs_board(item):
             return None
-        parameters = getattr(getattr(item, "callspec", None), "params", {})
-        return str(parameters.get(KIND) or next(iter(self.name2kind)))
+        return str(compat.parameter(item, KIND) or next(iter(self.name2kind)))
 
     def key_of(self, item: pytest.Item, name: str) -> str:
-        """A test's id without its board, so that it is the same alone and among others."""
-        # Not from its node id, to which xdist before 3.9 adds the test's group.
+        """A test's id without its board, so that it does not depend on how many are named."""
+        # The node id will not do, because xdist before 3.9 adds the test's group to it.
         start = f"{item.parent.nodeid}::" if item.parent else ""
-        if KIND not in getattr(getattr(item, "callspec", None), "params", {}):
+        if compat.parameter(item, KIND) is None:
             return f"{start}{item.name}"
         function, _, ids = item.name.removesuffix("]").partition("[")
         rest = f"-{ids}-".replace(f"-{name}-", "-", 1)[1:-1]
@@ -217,11 +217,9 @@ class Boards:
         result = yield
         for item in items:
             if name := self.kind_of(item):
-                try:
+                with options.usage_errors(f"{item.nodeid}: "):
                     markers.check(item)
                     self._apply_markers(item, self.name2kind[name].request)
-                except UsageError as error:
-                    raise pytest.UsageError(f"{item.nodeid}: {error}") from None
         return result
 
     def _apply_markers(self, item: pytest.Item, request: Request) -> None:
@@ -241,10 +239,3 @@ class Boards:
 
     def pytest_unconfigure(self) -> None:
         self.release()
-
-
-def _is_skipped(item: pytest.Item) -> bool:
-    try:
-        return evaluate_skip_marks(item) is not None
-    except (Exception, pytest.fail.Exception):  # A wrong skipif is that test's own error.
-        return False

@@ -9,17 +9,17 @@ from typing import Any
 
 import pluggy
 import pytest
-from _pytest._code.code import ReprEntry, ReprExceptionInfo, ReprFileLocation, ReprTraceback
 
-import pytest_npu
 from pytest_npu.errors import NpuError
 from pytest_npu.findings import Finding, describe
+from pytest_npu.plugin import compat
 from pytest_npu.text import printable
 
-_OURS = Path(pytest_npu.__file__).parent
+_OURS = Path(__file__).parents[1]
 _PYTEST = (Path(pytest.__file__).parent.with_name("_pytest"), Path(pluggy.__file__).parent)
 _TITLES = {"output": "Board output", "kernel": "New kernel lines", "console": "Serial console"}
 _LINES = 60
+FINDINGS_TITLE = "NPU findings"
 
 
 def _is_explained(item: pytest.Item, call: pytest.CallInfo[None]) -> bool:
@@ -35,7 +35,7 @@ def _has_users_line(error: BaseException) -> bool:
 
 def hide_our_frames(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
     if call.excinfo and _is_explained(item, call):
-        # Rendering pytest's own frames would cost a tenth of a second for each test of a lost lab.
+        # Showing pytest's frames takes 0.1 s a test, which adds up when the whole lab is down.
         shown = _has_users_line(call.excinfo.value)
         call.excinfo.traceback = call.excinfo.traceback.filter(
             lambda frame: shown and not Path(frame.path).is_relative_to(_OURS)
@@ -43,27 +43,21 @@ def hide_our_frames(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
 
 
 def restyle(item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
-    """A requirement that fails after the test has no line of the user's, so show the message."""
+    """Show our error's message whole, with no traceback if none of the user's code is in it."""
     if not (call.excinfo and report.failed and _is_explained(item, call)):
         return
     error = call.excinfo.value
     text = printable("\n".join([str(error), *getattr(error, "__notes__", ())]))
-    path, line, _ = item.location
     if not _has_users_line(error):
-        where = ReprFileLocation(path, (line or 0) + 1, type(error).__name__)
-        entry = ReprEntry([f"E   {row}" for row in text.splitlines()], None, None, where, "long")
-        report.longrepr = ReprExceptionInfo(
-            reprtraceback=ReprTraceback([entry], None, "long"),
-            reprcrash=ReprFileLocation(path, (line or 0) + 1, text),
-        )
-    elif crash := getattr(report.longrepr, "reprcrash", None):
+        report.longrepr = compat.failure_without_traceback(item, type(error).__name__, text)
+    elif crash := compat.crash(report):
         crash.message = text
 
 
 def sections(entry: Mapping[str, Any], shown: str) -> list[tuple[str, str]]:
     """The findings that the failure's own text lacks, and the logs."""
     findings = [Finding(**f) for f in entry["findings"] if f" {f['id']}" not in shown]
-    found = [("NPU findings", describe("", (), findings))]
+    found = [(FINDINGS_TITLE, describe("", (), findings))]
     for name, title in _TITLES.items():
         lines = entry["logs"][name].strip("\n").splitlines()
         if name == "console" and set(lines) <= set(entry["logs"]["kernel"].splitlines()):

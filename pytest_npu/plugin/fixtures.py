@@ -23,6 +23,7 @@ class BoardSource(Protocol):
 
 
 SOURCE = pytest.StashKey[BoardSource]()
+#: The fixture that every board's fixture depends on. Its parameter is the name of the board.
 KIND = "_npu_kind"
 
 

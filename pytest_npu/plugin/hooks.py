@@ -10,7 +10,7 @@ import pytest
 
 from pytest_npu.errors import CheckFailed, LabError, UsageError
 from pytest_npu.findings import describe
-from pytest_npu.plugin import failures, markers, options
+from pytest_npu.plugin import compat, failures, markers, options
 from pytest_npu.plugin.boards import Boards
 from pytest_npu.plugin.fixtures import SOURCE
 from pytest_npu.report import junit
@@ -21,14 +21,16 @@ if TYPE_CHECKING:
     from pytest_npu.session.log import Evidence
     from pytest_npu.session.requirements import Requirements
 
-#: How a test ends, short of an interrupt.
+#: The exceptions that end a test but not the run.
 _ENDINGS = (Exception, pytest.fail.Exception, pytest.skip.Exception)
-#: How this test killed its board, which no second try may undo.
+#: The error with which a test crashed its board. A rerun of the test raises it again.
 _KILLED = pytest.StashKey[BaseException]()
 
 
 @dataclass
 class _Test:
+    """What is known so far of the test that is running."""
+
     item: pytest.Item
     kind: str | None
     board: Board | None = None
@@ -52,14 +54,12 @@ class BoardHooks:
         #: For each kind, the session, module or test for which it was last power-cycled.
         self._kind2cycled: dict[str, object] = {}
         self._baseline = None
-        if (path := options.path(config, "baseline")) and not options.value(
-            config, "update_baseline"
-        ):
+        path = options.path(config, "baseline")
+        if path and not options.value(config, "update_baseline"):
             names = ("latency_percent", "latency_floor_ms")
             limits = {name: options.value(config, f"baseline_{name}") for name in names}
-            self._baseline = Baseline.load(
-                path, **{k: v for k, v in limits.items() if v is not None}
-            )
+            given = {name: limit for name, limit in limits.items() if limit is not None}
+            self._baseline = Baseline.load(path, **given)
         self._test: _Test | None = None
         config.stash[SOURCE] = self
 
@@ -124,7 +124,7 @@ class BoardHooks:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
-        # Out here, waiting for a board and flashing it count against no test's time limit.
+        # As the outermost wrapper, this waits and flashes before pytest-timeout's clock starts.
         if not self._config.option.setupplan and not item.get_closest_marker("skipif"):
             self.prepare(item)
         try:
@@ -141,7 +141,7 @@ class BoardHooks:
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any]
     ) -> Generator[None, object, object]:
-        """A result that a wider fixture keeps may be meant for a later test to look at."""
+        """Count a result that a wider fixture keeps as read, since a later test may check it."""
         result = yield
         if fixturedef.scope != "function" and self._test and self._test.board:
             for handed in self._test.board.log.handed:
@@ -172,7 +172,7 @@ class BoardHooks:
         if not (board := test.board) or not test.requirements:
             return
         if test.requirements.marked and not board.log.observations:
-            board.count_as_used(getattr(test.item, "funcargs", {}).values())
+            board.count_as_used(compat.fixture_values(test.item))
         evidence = test.requirements.judge(board.log)
         test.entry = entry = self._record(test, None, evidence)
         siblings = (
@@ -221,7 +221,7 @@ class BoardHooks:
                 test.board.control.set_faults(())
             self._test = None
 
-    # The outermost wrapper has the last word, after xfail has had its say.
+    # This is the outermost wrapper, so it sees the report after xfail has changed it.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
@@ -231,14 +231,13 @@ class BoardHooks:
         report = yield
         # Neither a broken lab nor a mistake in the test is the failure that xfail_on expects.
         mistake = isinstance(error, UsageError) and item.get_closest_marker("xfail_on")
-        if (mistake or isinstance(error, LabError)) and hasattr(report, "wasxfail"):
-            del report.wasxfail
-            report.outcome = "failed"
+        if mistake or isinstance(error, LabError):
+            compat.fail_despite_xfail(report)
         failures.restyle(item, call, report)
         test = self._test
         if test is None or test.item is not item:
             return report
-        if call.when == "setup" and (report.failed or hasattr(report, "wasxfail")):
+        if call.when == "setup" and (report.failed or compat.xfail_reason(report) is not None):
             test.entry = self._record(test, error)
         if entry := test.entry:
             report.npu, test.entry = entry, None  # type: ignore[attr-defined]

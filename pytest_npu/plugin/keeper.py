@@ -21,11 +21,11 @@ _REBOOT_SECONDS = 45
 
 
 class Busy(LabError):
-    """Others hold every board, and the time to wait is not yet over."""
+    """Every board is in use, but ``--npu-wait`` has not run out yet."""
 
 
 class BoardKeeper:
-    """Has a working board of one kind ready for each test, for as long as any can be had."""
+    """Provides a working board of one kind for each test, and replaces one that breaks."""
 
     def __init__(
         self, request: Request, settings: Settings, slot: int, aside: MutableMapping[str, str]
@@ -44,7 +44,7 @@ class BoardKeeper:
         return provider_for(self._request)
 
     def begin(self, test: str, *, cycle: bool = False, patience: float | None = None) -> Board:
-        """A board that answers, watched for this test. ``cycle`` asks for one freshly booted.
+        """Return a working board and start its log for this test. ``cycle`` restarts it first.
 
         Raises ``Busy`` after waiting ``patience`` seconds, and ``LabError`` when none can be had.
         """

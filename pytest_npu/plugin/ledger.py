@@ -5,10 +5,15 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator, MutableMapping, Sequence
 from pathlib import Path
+from typing import Literal
 from urllib.parse import quote, unquote
 
 from pytest_npu.files import write_atomically
-from pytest_npu.plugin.scheduler import Kind, Refusal
+
+#: The kind of board that a test needs, or ``None`` if it needs none.
+KindName = str | None
+#: Why a worker handed a test back: every board is in use, or none works.
+Refusal = Literal["busy", "gone"]
 
 
 class Notes(MutableMapping[str, str]):
@@ -39,35 +44,35 @@ class Notes(MutableMapping[str, str]):
         return sum(1 for _ in self)
 
 
-class FolderLedger:
+class Ledger:
+    """What the workers and the scheduler tell each other, besides xdist's own messages."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._notes = Notes(folder)
+        self.notes = Notes(folder)
 
     def aside(self, kind: str) -> Notes:
+        """The boards of this kind that the run has stopped using, each with the reason."""
         return Notes(self.folder / f"aside-{quote(kind, safe='')}")
 
-    def write_plan(self, plan: Sequence[tuple[Kind, str | None]]) -> None:
-        self._notes["plan"] = json.dumps(plan)
+    def write_plan(self, plan: Sequence[tuple[KindName, str | None]]) -> None:
+        self.notes["plan"] = json.dumps(plan)
 
-    def plan(self) -> list[tuple[Kind, str | None]]:
-        return [(kind, group) for kind, group in json.loads(self._notes["plan"])]
-
-    def write_usage_error(self, message: str) -> None:
-        self._notes["usage error"] = message
-
-    def usage_error(self) -> str | None:
-        return self._notes.get("usage error")
+    def plan(self) -> list[tuple[KindName, str | None]]:
+        """For each test, its kind of board and the group that must stay on one worker."""
+        return [(kind, group) for kind, group in json.loads(self.notes["plan"])]
 
     def refuse(self, index: int, refusal: Refusal) -> None:
-        self._notes[f"refused {index}"] = refusal
+        self.notes[f"refused {index}"] = refusal
 
     def refusal(self, index: int) -> Refusal | None:
-        note = self._notes.pop(f"refused {index}", None)
+        """Why the test that just ended was handed back, if it was."""
+        note = self.notes.pop(f"refused {index}", None)
         return None if note is None else "busy" if note == "busy" else "gone"
 
     def give_up(self, kind: str) -> None:
-        self._notes[f"given up {kind}"] = ""
+        """No worker can get this kind, so its tests must now be run and end as errors."""
+        self.notes[f"given up {kind}"] = ""
 
     def is_given_up(self, kind: str) -> bool:
-        return f"given up {kind}" in self._notes
+        return f"given up {kind}" in self.notes

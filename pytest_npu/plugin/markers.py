@@ -10,6 +10,7 @@ import pytest
 
 from pytest_npu.checks.table import CHECKS, get_check, marker_of
 from pytest_npu.errors import UsageError
+from pytest_npu.plugin import compat
 from pytest_npu.plugin.fixtures import KIND
 from pytest_npu.text import suggest
 
@@ -44,7 +45,7 @@ _MARKER2CHECK = {marker_of(name): name for name in CHECKS}
 
 
 def __getattr__(name: str) -> pytest.MarkDecorator:
-    # Pytest warns of a marker that is made before it is declared.
+    # Markers are made on first use, because pytest warns of one made before it is declared.
     if name not in _HELP:
         raise AttributeError(name)
     decorator: pytest.MarkDecorator = getattr(pytest.mark, name)
@@ -62,10 +63,11 @@ def _declared_by_others(config: pytest.Config) -> set[str]:
 
 
 def ours(item: pytest.Item) -> list[pytest.Mark]:
-    """A test's markers, less those that are the project's own under a name of ours.
+    """A test's markers that belong to this plugin.
 
-    Such a name never makes a test need a board. On a test that needs one anyway it is ours, so
-    that no gate is lost, unless it is an ``only_on`` or ``xfail_on`` that names no known board.
+    A project may declare a marker under one of our names. That marker never makes a test need a
+    board. If the test needs one anyway, the marker counts as ours so that no check is lost,
+    unless it is an ``only_on`` or ``xfail_on`` that names no known board.
     """
     marks = [mark for mark in item.iter_markers() if mark.name in _HELP]
     shared = _declared_by_others(item.config) if marks else ()
@@ -84,7 +86,7 @@ def needs_board(item: pytest.Item) -> bool:
 
 
 def refuse_late(item: pytest.Item, in_effect: Sequence[pytest.Mark]) -> None:
-    """A marker that a fixture or the test itself adds would be no gate."""
+    """Raise ``UsageError`` for a marker that was added after the test had started."""
     __tracebackhide__ = True
     for mark in ours(item):
         if not any(mark is other for other in in_effect):
@@ -118,7 +120,7 @@ def _check_requirement(item: pytest.Item, check: Check[Any], mark: pytest.Mark) 
 
 
 def _check_names(config: pytest.Config, mark: pytest.Mark) -> None:
-    """For the markers that take a list of boards or faults."""
+    """Check the arguments of a marker that takes a list of boards or faults."""
     if not (mark.args and all(isinstance(name, str) and name for name in mark.args)):
         raise UsageError(f"the arguments must be one or more names, not {mark.args!r}")
     keywords = ["reason"] if mark.name in _BY_BOARD else []
@@ -137,7 +139,7 @@ def _check_names(config: pytest.Config, mark: pytest.Mark) -> None:
 
 
 def _refuse_misspelling(config: pytest.Config, name: str) -> None:
-    """Pytest only warns of an unknown marker, and a misspelt gate would be no gate."""
+    """Pytest only warns of an unknown marker, so a typo would silently drop a check."""
     import difflib
 
     close = difflib.get_close_matches(name.lower(), _HELP, n=1, cutoff=0.88)
@@ -160,14 +162,14 @@ def _is_board_name(config: pytest.Config, wanted: str) -> bool:
         for name in known_profiles(config.rootpath):
             try:
                 known.update(names_of(load_profile(name, config.rootpath)))
-            except UsageError:  # That is for a run that uses this profile to report.
+            except UsageError:  # Only a run that uses the broken profile reports it.
                 known.add(name)
     return wanted in known
 
 
 def _by_level(item: pytest.Item, check: Check[Any], marker: str) -> dict[object, list[Given]]:
     """A marker's arguments, closest first: a parameter's, its function's, class's and module's."""
-    of_parameters = [id(mark) for mark in getattr(getattr(item, "callspec", None), "marks", ())]
+    of_parameters = [id(mark) for mark in compat.parameter_marks(item)]
     level2markers: dict[object, list[Given]] = {"parameter": []}
     for node, mark in item.iter_markers_with_node(marker):
         level = "parameter" if id(mark) in of_parameters else node

@@ -1,15 +1,19 @@
-"""The plugin's options. Each has an ini twin, which the command line overrides."""
+"""The plugin's options. Each is also an ini key, which the command line overrides."""
 
 from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import pytest
 
+from pytest_npu.checks.table import CHECKS, get_check
 from pytest_npu.errors import UsageError
+from pytest_npu.plugin import compat
 from pytest_npu.text import suggest
 
 CYCLES = ("never", "session", "module", "test")
@@ -55,7 +59,7 @@ def flag(name: str) -> str:
     return f"--npu-{name.replace('_', '-')}"
 
 
-#: A native TOML table keeps its types, and only from 9.2 can a setting have two.
+#: A number is text in an ini file and a float in TOML. Pytest accepts both from 9.2.
 _NUMBER = str | float if pytest.version_tuple >= (9, 2) else "string"
 _INI_TYPES: dict[str, Any] = {
     "list": "linelist",
@@ -63,8 +67,6 @@ _INI_TYPES: dict[str, Any] = {
     "number": _NUMBER,
     "switch": "bool",
 }
-#: Thresholds of ``--npu-models``, which do nothing among pytest's own settings.
-_THRESHOLDS = ("min_ratio", "max_partitions", "on_npu", "max_ms", "min_speedup")
 FLAGS_WITH_VALUES = [flag(name) for name, option in _OPTIONS.items() if option.kind != "switch"]
 #: The flags and ini keys that we declared, which are those that nobody else had.
 _DECLARED = pytest.StashKey[set[str]]()
@@ -72,8 +74,7 @@ _DECLARED = pytest.StashKey[set[str]]()
 
 def declare(config: pytest.Config, parser: pytest.Parser) -> None:
     """A flag or an ini key that the project or another plugin has declared stays theirs."""
-    others = [option for group in (parser._anonymous, *parser._groups) for option in group.options]
-    taken = {name for option in others for name in (*option.names(), option.dest)}
+    taken, taken_keys = compat.declared_options(parser), compat.declared_ini_keys(parser)
     group, declared = parser.getgroup("npu", "tests on a board's NPU"), set()
     for name, (kind, metavar, text) in _OPTIONS.items():
         key = f"npu_{name}"
@@ -84,7 +85,7 @@ def declare(config: pytest.Config, parser: pytest.Parser) -> None:
             else:
                 action = "append" if kind == "list" else "store"
                 group.addoption(flag(name), action=action, metavar=metavar, help=text)
-        if key not in parser._inidict:
+        if key not in taken_keys:
             declared.add(key)
             parser.addini(key, text, _INI_TYPES[kind], default=_default(name))
     config.stash[_DECLARED] = declared
@@ -96,6 +97,17 @@ def _default(name: str) -> Any:
 
 def is_ours(config: pytest.Config, flag_or_key: str) -> bool:
     return flag_or_key in config.stash.get(_DECLARED, ())
+
+
+def ignore(config: pytest.Config, name: str) -> None:
+    """Disregard an option in ``addopts`` and in the ini file. A ``-o`` that was typed holds."""
+    overridden = any(f"npu_{name}=" in str(arg) for arg in config.invocation_params.args)
+    config.stash[_DECLARED] -= {flag(name)} if overridden else {flag(name), f"npu_{name}"}
+
+
+def typed_by_user(config: pytest.Config, name: str) -> bool:
+    """Whether the flag is in the command itself, and not only in ``addopts``."""
+    return any(str(arg).partition("=")[0] == flag(name) for arg in config.invocation_params.args)
 
 
 def on_command_line(config: pytest.Config, name: str) -> bool:
@@ -131,7 +143,7 @@ def value(config: pytest.Config, name: str) -> Any:
 
 
 def anchored(config: pytest.Config, name: str, text: str) -> Path:
-    """A path on the command line starts where pytest was run, one in an ini file at that file."""
+    """Make a path absolute: from the ini file if it is written there, else from where we ran."""
     if not text:
         raise UsageError(f"{flag(name)} is empty")
     ini = None if on_command_line(config, name) else config.inipath
@@ -147,11 +159,22 @@ def paths(config: pytest.Config, name: str) -> list[Path]:
     return [anchored(config, name, text) for text in value(config, name)]
 
 
+@contextmanager
+def usage_errors(prefix: str = "") -> Iterator[None]:
+    """Turn our ``UsageError`` into pytest's, which ends the run with a message and status 4."""
+    try:
+        yield
+    except UsageError as error:
+        raise pytest.UsageError(f"{prefix}{error}") from None
+
+
 def check_ini_keys(config: pytest.Config) -> None:
-    """Pytest only warns of an unknown key, and a misspelt gate would be no gate."""
+    """Pytest only warns of an unknown key, so a typo would silently drop a setting."""
     known = [f"npu_{name}" for name in _OPTIONS]
-    for key in config._get_unknown_ini_keys():
-        if key.removeprefix("npu_") in _THRESHOLDS and value(config, "models"):
+    for key in compat.unknown_ini_keys(config):
+        # Loading the checks imports pydantic, which only a run with --npu-models has done.
+        checks = map(get_check, CHECKS if value(config, "models") else ())
+        if any(key.removeprefix("npu_") in check.options.model_fields for check in checks):
             where = "[tool.pytest-npu] of pyproject.toml"
             raise UsageError(
                 f"{config.inipath or '-o'}: {key} does nothing here; set it in {where}"

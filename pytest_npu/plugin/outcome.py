@@ -15,6 +15,8 @@ from pytest_npu.text import printable
 
 
 class Outcome:
+    """The controller's hooks that announce the boards and choose the exit status."""
+
     def __init__(self, config: pytest.Config, boards: Boards) -> None:
         self._config, self._boards = config, boards
         self._announced: set[str] = set()
@@ -40,7 +42,7 @@ class Outcome:
         return lines
 
     def _announce(self, unit: str, info: Mapping[str, Any]) -> None:
-        """Versions follow the header once a board is up, since collecting touches none."""
+        """Print a board's versions once. The header cannot, as no board is up by then."""
         parts = (
             info["model"] or info["soc"],
             *(info[key] and f"{label} {info[key]}" for key, label in _LABELS.items()),

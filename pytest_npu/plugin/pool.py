@@ -7,14 +7,14 @@ import shutil
 import tempfile
 from collections.abc import Generator, Sequence
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 from pytest_npu.errors import LabError, UsageError
+from pytest_npu.plugin import compat
 from pytest_npu.plugin.boards import Boards
 from pytest_npu.plugin.hooks import BoardHooks
-from pytest_npu.plugin.ledger import FolderLedger
+from pytest_npu.plugin.ledger import Ledger
 from pytest_npu.plugin.scheduler import BoardScheduling
 
 #: How long a worker queues for a board before it lets others have its test.
@@ -22,9 +22,11 @@ _PATIENCE = 10
 
 
 class PoolController:
+    """On xdist's controller: makes the ledger, and installs the scheduler that knows boards."""
+
     def __init__(self, config: pytest.Config, boards: Boards) -> None:
         self._config, self._boards = config, boards
-        self._ledger: FolderLedger | None = None
+        self._ledger: Ledger | None = None
         self._workers = 0
         places = config.getoption("tx", None) or ()
         if config.getoption("dist", "no") == "each" or any("popen" not in tx for tx in places):
@@ -37,13 +39,13 @@ class PoolController:
         self._workers = len(specs)
         folder = Path(tempfile.mkdtemp(prefix="pytest-npu-pool-"))
         self._config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
-        self._ledger = FolderLedger(folder)
+        self._ledger = Ledger(folder)
 
     @pytest.hookimpl(optionalhook=True)
-    def pytest_configure_node(self, node: Any) -> None:
+    def pytest_configure_node(self, node: compat.XdistNode) -> None:
         assert self._ledger
-        node.workerinput["npu_ledger"] = str(self._ledger.folder)
-        node.workerinput["npu_dist"] = self._config.getoption("dist")
+        given = compat.worker_input(node)
+        given.update(npu_ledger=str(self._ledger.folder), npu_dist=self._config.getoption("dist"))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_make_scheduler(self) -> BoardScheduling:
@@ -56,8 +58,8 @@ class PoolController:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self) -> None:
-        # Only workers collect, and an error that one raised would look like its crash.
-        if self._ledger and (message := self._ledger.usage_error()):
+        # The workers find this error, but raising it there would look like a crash.
+        if self._ledger and (message := self._ledger.notes.get("usage error")):
             raise pytest.UsageError(message)
 
     def _mismatch(self, one: Sequence[str], other: Sequence[str]) -> None:
@@ -77,10 +79,12 @@ class _Filler(pytest.Item):
 
 
 class PoolWorker:
+    """On an xdist worker: gets each test's board, or hands the test back to the scheduler."""
+
     def __init__(self, config: pytest.Config, boards: Boards, hooks: BoardHooks) -> None:
-        given = config.workerinput  # type: ignore[attr-defined]
+        given = compat.worker_input(config)
         self._boards, self._hooks = boards, hooks
-        self._ledger = FolderLedger(Path(given["npu_ledger"]))
+        self._ledger = Ledger(Path(given["npu_ledger"]))
         self._dist = given["npu_dist"]
         self._item2index: dict[pytest.Item, int] = {}
         self._runs_here = True
@@ -91,7 +95,7 @@ class PoolWorker:
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         self._item2index = {item: index for index, item in enumerate(session.items)}
         if message := self._boards.missing_location(session.items):
-            self._ledger.write_usage_error(message)
+            self._ledger.notes["usage error"] = message
         self._ledger.write_plan([(self._kind(item), self._group(item)) for item in session.items])
 
     def _kind(self, item: pytest.Item) -> str | None:
@@ -124,9 +128,9 @@ class PoolWorker:
     ) -> bool | None:
         if self._runs_here:
             return None
-        # The test before kept the fixtures that this one would have used.
+        # The previous test left its fixtures set up for this one, which does not run here.
         call = pytest.CallInfo.from_call(
-            lambda: item.session._setupstate.teardown_exact(nextitem), "teardown"
+            lambda: compat.tear_down(item.session, nextitem), "teardown"
         )
         if call.excinfo:
             item.ihook.pytest_runtest_logreport(

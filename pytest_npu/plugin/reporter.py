@@ -9,12 +9,11 @@ from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import pytest
 
 from pytest_npu.errors import UsageError
-from pytest_npu.plugin import options
+from pytest_npu.plugin import compat, options
 from pytest_npu.report import junit, output, tables, terminal
 from pytest_npu.report.baseline import Baseline, deferred_regressions
 from pytest_npu.report.record import BoardRecord, RunRecord
@@ -113,7 +112,7 @@ class Reporter:
                 output.write_report(run, path)
                 self._notes.append((one_line(f"Report: {path}"), ""))
         with self._writing("the JUnit report", session):
-            self._add_to_junit(run)
+            compat.add_junit_properties(self._config, junit.suite_properties(run))
         if self._step_summary and (run.tests or run.named):
             with self._writing("GITHUB_STEP_SUMMARY", None):
                 output.append_step_summary(run, Path(self._step_summary))
@@ -126,17 +125,8 @@ class Reporter:
         profiles = (kind.request.profile for kind in Boards.of(self._config).name2kind.values())
         return [BoardRecord(profile=p.name, simulated=p.simulated).kind for p in profiles]
 
-    def _add_to_junit(self, run: RunRecord) -> None:
-        """pytest wrote its file before the verdict was known, so it writes the file again."""
-        for plugin in self._config.pluginmanager.get_plugins():
-            if hasattr(type(plugin), "add_global_property"):
-                writer: Any = plugin
-                for name, value in junit.suite_properties(run):
-                    writer.add_global_property(name, value)
-                writer.pytest_sessionfinish()
-
     def _fail_if_unreported(self, run: RunRecord, session: pytest.Session) -> None:
-        """A delegation test that was to fail for a regression may have been skipped or xfailed."""
+        """Fail the run for a regression whose delegation test was skipped or xfailed."""
         for finding in () if session.exitstatus else deferred_regressions(run):
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
             told = f"The run fails, though no test did: {finding.cause} ({finding.evidence})"
@@ -205,18 +195,19 @@ class Reporter:
 
 
 def _outcome(report: pytest.TestReport) -> str:
+    expected = compat.xfail_reason(report) is not None
     if report.skipped:
-        return "xfailed" if hasattr(report, "wasxfail") else "skipped"
+        return "xfailed" if expected else "skipped"
     if report.passed:
-        return "xpassed" if hasattr(report, "wasxfail") else "passed"
+        return "xpassed" if expected else "passed"
     return "error" if report.when in ("setup", "teardown") else "failed"
 
 
 def _message(report: pytest.TestReport) -> str:
-    if report.passed or hasattr(report, "wasxfail"):
-        return str(getattr(report, "wasxfail", ""))
+    if (reason := compat.xfail_reason(report)) is not None or report.passed:
+        return reason or ""
     if isinstance(report.longrepr, tuple):
         return report.longrepr[2]
-    crash = getattr(report.longrepr, "reprcrash", None)
+    crash = compat.crash(report)
     text = str(crash.message if crash else report.longreprtext)
     return text.removeprefix("pytest_npu.errors.").removeprefix("CheckFailed: ")

@@ -8,17 +8,18 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from pytest_npu.plugin import markers
+from pytest_npu.plugin import compat, markers
 from pytest_npu.text import count, printable
 
 if TYPE_CHECKING:
-    from _pytest.terminal import TerminalReporter
-
     from pytest_npu.plugin.boards import Boards
 
 
 class RequireBoard:
-    """Each report says which board its test needs, since xdist's controller has no items."""
+    """Counts the skipped tests of each board.
+
+    It notes the board on each report, because xdist's controller sees only reports.
+    """
 
     def __init__(self, config: pytest.Config, boards: Boards | None) -> None:
         self._config, self._boards = config, boards
@@ -42,13 +43,13 @@ class RequireBoard:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        # A test that asks for its fixture by name as it runs is known only by its record.
+        # If a test gets its fixture with getfixturevalue(), only its record names the board.
         board = getattr(report, "npu_needs", None) or getattr(report, "npu", {}).get("profile")
         if board and report.when != "teardown":
             self._board2skips[board][report.nodeid] = _reason_for_skipping(report)
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if hasattr(self._config, "workerinput") or session.exitstatus:
+        if compat.worker_input(self._config) or session.exitstatus:
             return
         for board, test2reason in self._board2skips.items():
             if None not in test2reason.values():
@@ -59,7 +60,7 @@ class RequireBoard:
                 )
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
-    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         for complaint in self._complaints:
             terminalreporter.line(printable(f"npu: {complaint}"), red=True)
 
@@ -67,8 +68,8 @@ class RequireBoard:
 def _reason_for_skipping(report: pytest.TestReport) -> str | None:
     if not report.skipped:
         return None
-    if hasattr(report, "wasxfail"):
+    if (expected := compat.xfail_reason(report)) is not None:
         # An expected failure counts as run, unless it never started, as with run=False.
-        return None if report.when == "call" else f"xfail {report.wasxfail}"
+        return None if report.when == "call" else f"xfail {expected}"
     reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext
     return reason.removeprefix("Skipped: ")

@@ -1,40 +1,23 @@
 """Sending each test to an xdist worker that holds its kind of board.
 
-A worker starts a test only once it knows the next, and may hand a test back when it cannot get a
-board. So no worker can be told to stop while it still has a test; it is sent a filler instead.
+An xdist worker starts a test only once it has the next one, or is told to stop. Ours may hand a
+test back when it cannot get a board, so it must not be stopped while it still has one. It is sent a
+filler instead: an index one past the last test, for which it runs nothing.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Literal, Protocol
+from typing import Any
 
-Kind = str | None
-Refusal = Literal["busy", "gone"]
-
-
-class Node(Protocol):
-    @property
-    def shutting_down(self) -> bool: ...
-    def send_runtest_some(self, indices: Sequence[int]) -> None: ...
-    def shutdown(self) -> None: ...
-
-
-class Ledger(Protocol):
-    """What the workers and the scheduler tell each other beside xdist's own messages."""
-
-    def plan(self) -> Sequence[tuple[Kind, str | None]]:
-        """For each test, its kind of board and the group that must stay on one worker."""
-
-    def refusal(self, index: int) -> Refusal | None:
-        """Why the test that just ended was handed back, if it was."""
-
-    def give_up(self, kind: str) -> None:
-        """Nobody can get this kind, so its tests must now be run, and end as errors."""
+from pytest_npu.plugin.compat import XdistNode as Node
+from pytest_npu.plugin.ledger import KindName, Ledger, Refusal
 
 
 class BoardScheduling:
+    """An xdist scheduler: its public members are those of ``xdist.scheduler.Scheduling``."""
+
     #: Other plugins look for pytest's config here, as on xdist's own schedulers.
     config: Any = None
 
@@ -49,13 +32,13 @@ class BoardScheduling:
         self._on_mismatch = on_mismatch
         self.collection: list[str] | None = None
         self._node2collection: dict[Node, list[str]] = {}
-        #: The first is running, as soon as there is a second.
+        #: The tests sent to each worker. It starts the first as soon as there is a second.
         self._node2queue: dict[Node, list[int]] = {}
         #: A worker keeps its kind until that has no tests left, or it finds no board.
         self._node2kind: dict[Node, str] = {}
         self._node2refusals: dict[Node, dict[str, Refusal]] = defaultdict(dict)
-        self._kinds: list[Kind] = []
-        self._kind2pending: dict[Kind, deque[list[int]]] = defaultdict(deque)
+        self._kinds: list[KindName] = []
+        self._kind2pending: dict[KindName, deque[list[int]]] = defaultdict(deque)
         self._given_up: set[str] = set()
         self._collected = 0
 
@@ -128,7 +111,7 @@ class BoardScheduling:
             if len(self._tests_of(node)) == len(self._node2queue[node]) == 1:
                 self._send(node, [len(self._kinds)])
             elif not self._tests_of(node) and not self._may_get_more(node):
-                # It returns its board now, for which another run may be waiting.
+                # Stop it now, since another run may be waiting for its board.
                 self._node2kind.pop(node, None)
                 node.shutdown()
 
@@ -138,7 +121,7 @@ class BoardScheduling:
         if different:
             self._on_mismatch(first, different[0])
         self.collection = [] if different else first
-        name2group: dict[tuple[Kind, str | int], list[int]] = {}
+        name2group: dict[tuple[KindName, str | int], list[int]] = {}
         for index, (kind, name) in enumerate(self._ledger.plan() if self.collection else ()):
             self._kinds.append(kind)
             name2group.setdefault((kind, name or index), []).append(index)
@@ -162,7 +145,7 @@ class BoardScheduling:
 
     def _next_for(self, node: Node) -> list[int] | None:
         pending, own = self._kind2pending, self._node2kind.get(node)
-        # The kinds that are worst off for workers come first.
+        # Prefer the worker's own kind, then the one with the fewest workers and the most tests.
         kinds = sorted(
             (kind for kind in self._kind2count if pending[kind]),
             key=lambda kind: (kind != own, len(self._holders(kind)), -len(pending[kind])),
@@ -184,7 +167,7 @@ class BoardScheduling:
         if kind in self._given_up or not others:
             return True
         if refusal == "busy":
-            # The last tests are left to those who have a board, and need not wait for one.
+            # Leave the last few tests to the workers that already have a board.
             working = sum(kind not in self._node2refusals[other] for other in others)
             return len(self._kind2pending[kind]) > 2 * working
         count = self._kind2count[kind]

@@ -6,57 +6,52 @@ import os
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
 from pytest_npu.checks.table import CHECKS, get_check, marker_of
 from pytest_npu.errors import NpuError, UsageError
-from pytest_npu.plugin import options
+from pytest_npu.plugin import compat, options
 from pytest_npu.plugin.suites_advice import advise, reword_record
 from pytest_npu.plugin.suites_file import TABLE, refuse_table_in
-from pytest_npu.plugin.suites_settings import Settings, SuiteSettings, expand
+from pytest_npu.plugin.suites_settings import ModelSettings, SuiteSettings, expand
 from pytest_npu.text import count, printable
-
-if TYPE_CHECKING:
-    from _pytest.terminal import TerminalReporter
 
 _SUFFIX = ".tflite"
 
 
 class ModelFile(pytest.Module):
-    """A module that is made, not imported, so that fixtures and parameters work as ever."""
-
-    tests: ModuleType
-
-    def _getobj(self) -> ModuleType:
-        return self.tests
+    """A model file, collected as a generated module so that fixtures and parameters work."""
 
 
 class ModelSuites:
+    """The hooks that find the model files and collect their tests."""
+
     def __init__(self, config: pytest.Config, globs: Sequence[str]) -> None:
         self._config = config
         here = config.invocation_params.dir
-        # The shell makes arguments of all but the first match of a glob that was not quoted.
+        # If the shell expanded the glob, all matches but the first arrive as paths to test.
         named = [arg.partition("::")[0] for arg in config.args]
         patterns = [*globs, *(arg for arg in named if arg.endswith(_SUFFIX))]
         models = sorted({model for pattern in patterns for model in _models(pattern, here)})
         refuse_table_in(config.inipath)
         settings = SuiteSettings(config.rootpath, models)
-        self._origin, self._settings = settings.origin, settings
+        self._settings = settings
         self._path2tests = {model: _tests(model, settings) for model in models}
 
     def pytest_report_header(self) -> str:
-        origin = f"settings from {self._origin}" if self._origin else f"no [tool.{TABLE}] settings"
+        file = self._settings.origin
+        origin = f"settings from {file}" if file else f"no [tool.{TABLE}] settings"
         return printable(f"npu: {count(len(self._path2tests), 'model')}, with {origin}")
 
-    def pytest_terminal_summary(self, terminalreporter: TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if left := self._left_out():
             told = "of npu_models did not run, being outside the paths given"
             terminalreporter.line(f"npu: {count(left, 'model')} {told}", yellow=True)
 
     def _left_out(self) -> int:
-        """A node id picks its tests on purpose, but ``pytest tests`` may be mere habit."""
+        """How many models lie outside the paths given, as in ``pytest tests``. 0 for node ids."""
         config = self._config
         if self._wants_every_model() or any("::" in arg for arg in config.args):
             return 0
@@ -74,7 +69,7 @@ class ModelSuites:
         if self._wants_every_model():
             met = {item.path for item in items}
             for path in (path for path in self._path2tests if path not in met):
-                items.extend(session.genitems(self._node(path, session)))
+                items.extend(compat.collect(self._node(path, session)))
         return (yield)
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -97,7 +92,7 @@ class ModelSuites:
         return report
 
     def _wants_every_model(self) -> bool:
-        """Arguments narrow the globs of an ini file; only a node id narrows ``--npu-models``."""
+        """Paths to test select among an ini file's models, but only node ids among the flag's."""
         config = self._config
         if config.args_source != pytest.Config.ArgsSource.ARGS:
             return True
@@ -107,7 +102,7 @@ class ModelSuites:
     def _node(self, path: Path, parent: pytest.Collector) -> ModelFile:
         nodeid = Path(os.path.relpath(path, self._config.rootpath)).as_posix()
         node = ModelFile.from_parent(parent, path=path, nodeid=nodeid)
-        node.tests = self._path2tests[path]
+        node.obj = self._path2tests[path]
         return node
 
 
@@ -133,7 +128,9 @@ def _tests(model: Path, table: SuiteSettings) -> ModuleType:
     return module
 
 
-def _test(name: str, model: Path, settings: Settings, table: SuiteSettings) -> Callable[..., None]:
+def _test(
+    name: str, model: Path, settings: ModelSettings, table: SuiteSettings
+) -> Callable[..., None]:
     check, mark = get_check(name), pytest.mark
     loading = settings.given("convert", "num_threads", "delegate_options", "env")
     if settings.source:

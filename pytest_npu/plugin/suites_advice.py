@@ -14,12 +14,13 @@ import pytest
 from pytest_npu.checks.parity_options import ParityOptions, Tolerance
 from pytest_npu.errors import CheckFailed, NpuError
 from pytest_npu.findings import describe
+from pytest_npu.plugin.failures import FINDINGS_TITLE
 from pytest_npu.plugin.suites_file import NAME, TABLE
-from pytest_npu.plugin.suites_settings import Settings
+from pytest_npu.plugin.suites_settings import ModelSettings
 
 _ARGUMENT2KEY = {
     **{name: f"parity.{name}" for name in ParityOptions.model_fields | Tolerance.model_fields},
-    **{name: name for name in Settings.model_fields},
+    **{name: name for name in ModelSettings.model_fields},
 }
 _VALUE = r"""True|False|-?\d+(?:\.\d+)?(?:e[-+]?\d+)?|'[^']*'|"[^"]*"|\{(?:[^{}]|\{[^{}]*\})*\}"""
 _ARGUMENT = re.compile(rf"(\bpass `?)?(?<![\w./=-])({'|'.join(_ARGUMENT2KEY)})=({_VALUE})?")
@@ -60,8 +61,9 @@ def reword(text: str) -> str:
 
 
 def advise(error: NpuError, model: Path, thresholds: Sequence[str]) -> None:
-    """Reword a failure, and say where the keys go that it advises or that it was held to."""
-    advised = [_ARGUMENT2KEY[match[2]] for match in _ARGUMENT.finditer(_unquoted(str(error)))]
+    """Reword a failure, and add a row that says where to set the keys that concern it."""
+    unquoted = _QUOTED.sub("", str(error))
+    advised = [_ARGUMENT2KEY[match[2]] for match in _ARGUMENT.finditer(unquoted)]
     keys = dict.fromkeys([*(thresholds if isinstance(error, CheckFailed) else ()), *advised])
     names = ", ".join(dict.fromkeys(key.partition(".")[0] for key in keys))
     where = f"{names} under [tool.{TABLE}.models.{_toml(model.name)}] in {NAME}"
@@ -69,16 +71,12 @@ def advise(error: NpuError, model: Path, thresholds: Sequence[str]) -> None:
     error.args = ("\n".join([reword(str(error)), *row]),)
 
 
-def _unquoted(text: str) -> str:
-    return _QUOTED.sub("", text)
-
-
 def reword_record(report: pytest.TestReport) -> None:
-    """The findings and caveats that a report carries, whether its test passed or not."""
+    """Reword the findings and caveats of a report, whether its test passed or not."""
     if entry := getattr(report, "npu", None):
         entry.update(_reworded(entry, is_advice=False))
     report.sections = [
-        (title, reword(text) if title == "NPU findings" else text)
+        (title, reword(text) if title == FINDINGS_TITLE else text)
         for title, text in report.sections
     ]
 

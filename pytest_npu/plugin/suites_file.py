@@ -24,7 +24,7 @@ def _text(file: Path) -> str:
 
 
 def read_table(file: Path) -> object:
-    """``None`` if there is no such file, or it has no such table."""
+    """Our table in this file, or ``None`` if the file or the table is missing."""
     try:
         whole = tomllib.loads(_text(file))
     except (ValueError, RecursionError) as error:
@@ -43,7 +43,7 @@ def read_table(file: Path) -> object:
 
 
 def refuse_table_in(ini: Path | None) -> None:
-    """Pytest's own file is the first place where people would try it."""
+    """Raise ``UsageError`` if our table is in pytest's ini file, where it is not read."""
     if ini and ini.name != NAME and (header := _HEADER.search(_text(ini))):
         raise UsageError(f"{ini}: [{header[1]}] is not read; write [tool.{TABLE}] in {NAME}")
 

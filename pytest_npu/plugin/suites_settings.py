@@ -25,7 +25,7 @@ _OneOrMore = BeforeValidator(lambda value: [value] if isinstance(value, str) els
 _CheckName = Literal[*CHECKS]  # type: ignore[valid-type]
 
 
-class Settings(*(get_check(name).options for name in CHECKS)):  # type: ignore[misc]
+class ModelSettings(*(get_check(name).options for name in CHECKS)):  # type: ignore[misc]
     """For one model: the options of every check, and how to load it. See docs/settings.md."""
 
     checks: Annotated[list[_CheckName], _OneOrMore] = list(CHECKS)  # noqa: RUF012
@@ -39,7 +39,7 @@ class Settings(*(get_check(name).options for name in CHECKS)):  # type: ignore[m
     inputs: str | None = None
 
     def given(self, *names: str) -> dict[str, Any]:
-        """Those of ``names`` that are set, as keywords."""
+        """The keys among ``names`` that the user set, with their values."""
         return {name: getattr(self, name) for name in names if name in self.model_fields_set}
 
     def options(self, check: str) -> Arguments:
@@ -47,8 +47,11 @@ class Settings(*(get_check(name).options for name in CHECKS)):  # type: ignore[m
         return validate(kind, self.given(*_CHECK2KEYS[check]))
 
 
-class _Table(Settings):
-    models: dict[str, Settings] = Field(default_factory=dict)
+Settings = ModelSettings  # tests/checks/test_observation.py still imports this name.
+
+
+class _Table(ModelSettings):
+    models: dict[str, ModelSettings] = Field(default_factory=dict)
 
 
 def expand(pattern: str, folder: Path) -> list[Path]:
@@ -61,7 +64,7 @@ def expand(pattern: str, folder: Path) -> list[Path]:
 
 
 class SuiteSettings:
-    """The table's own keys are defaults; each pattern that fits a model overrides in turn."""
+    """The settings of every model: the table's own keys, then each matching pattern's."""
 
     def __init__(self, root: Path, models: Sequence[Path]) -> None:
         self._file = nearest(root) or root / NAME
@@ -70,7 +73,7 @@ class SuiteSettings:
         #: The file that the settings come from, if any does.
         self.origin = None if table is None else self._file
         self._table = validate(_Table, {} if table is None else table, self._where)
-        self._model2layers: dict[Path, list[Settings]] = {model: [] for model in models}
+        self._model2layers: dict[Path, list[ModelSettings]] = {model: [] for model in models}
         for pattern, layer in self._table.models.items():
             for model in self._fitting(pattern):
                 self._model2layers[model].append(layer)
@@ -81,9 +84,9 @@ class SuiteSettings:
                     f"read it. Run from its folder, or list the models in {self._where}."
                 )
 
-    def of(self, model: Path) -> Settings:
+    def of(self, model: Path) -> ModelSettings:
         values: dict[str, Any] = {}
-        #: A later ``checks`` may drop an earlier layer's thresholds, but not its own or later ones.
+        # The keys set with or after the last ``checks``. It must not leave their checks out.
         meant: set[str] = set()
         for layer in (self._table, *self._model2layers[model]):
             meant = layer.model_fields_set | (
@@ -92,7 +95,7 @@ class SuiteSettings:
             for name, value in layer.model_dump(exclude_unset=True, exclude={"models"}).items():
                 both = isinstance(value, dict) and name in values
                 values[name] = values[name] | value if both else value
-        settings = Settings(**values)
+        settings = ModelSettings(**values)
         for check, keys in _CHECK2KEYS.items() if settings.checks else ():
             idle = [key for key in keys if key in meant and (key, values[key]) != ("min_ratio", 0)]
             if idle and check not in settings.checks:
@@ -111,13 +114,13 @@ class SuiteSettings:
         """A path of the settings, with ``{stem}`` standing for the model's name."""
         return str(self._file.parent / os.path.expanduser(text.replace("{stem}", model.stem)))
 
-    def options(self, check: str, settings: Settings, model: Path) -> Arguments:
+    def options(self, check: str, settings: ModelSettings, model: Path) -> Arguments:
         """The options of one check, with the files that they name found."""
         finders = {"inputs": self.inputs, "parity": self.parity_options}
         found = {key: finders[key](settings, model) for key in _CHECK2KEYS[check] if key in finders}
         return settings.options(check).model_copy(update=found)
 
-    def inputs(self, settings: Settings, model: Path) -> Path | list[Path] | None:
+    def inputs(self, settings: ModelSettings, model: Path) -> Path | list[Path] | None:
         if settings.inputs is None:
             return None
         literal = Path(self.path(settings.inputs, model))
@@ -128,7 +131,7 @@ class SuiteSettings:
             return found
         raise UsageError(f"{self._where}: inputs of {model.name}: nothing matches {literal}")
 
-    def parity_options(self, settings: Settings, model: Path) -> dict[str, Any]:
+    def parity_options(self, settings: ModelSettings, model: Path) -> dict[str, Any]:
         options = dict(settings.parity)
         for name in PARITY_FILES:
             if isinstance(value := options.get(name), str) and value not in REFERENCES:
