@@ -47,9 +47,6 @@ class ModelSettings(*(get_check(name).options for name in CHECKS)):  # type: ign
         return validate(kind, self.given(*_CHECK2KEYS[check]))
 
 
-Settings = ModelSettings  # tests/checks/test_observation.py still imports this name.
-
-
 class _Table(ModelSettings):
     models: dict[str, ModelSettings] = Field(default_factory=dict)
 

@@ -7,7 +7,7 @@ from pytest_npu.checks.delegation import Delegation
 from pytest_npu.checks.latency import Latency
 from pytest_npu.checks.observation import Observation
 from pytest_npu.checks.table import CHECKS, get_check
-from pytest_npu.plugin.suites_settings import Settings
+from pytest_npu.plugin.suites_settings import ModelSettings
 from pytest_npu.schema import validate
 
 
@@ -45,8 +45,10 @@ def test_what_was_not_measured_meets_no_requirement():
 
 def test_a_marker_and_the_settings_share_their_limits():
     check = get_check("delegation")
-    assert check.parse({"max_partitions": 0}) == Settings(max_partitions=0).options("delegation")
-    for parse in (check.parse, lambda given: validate(Settings, given)):
+    assert check.parse({"max_partitions": 0}) == ModelSettings(max_partitions=0).options(
+        "delegation"
+    )
+    for parse in (check.parse, lambda given: validate(ModelSettings, given)):
         with pytest.raises(UsageError, match=r"^max_partitions must be a whole number, not -1$"):
             parse({"max_partitions": -1})
 
