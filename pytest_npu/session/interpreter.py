@@ -126,7 +126,7 @@ class NpuInterpreter(BoardInterpreter):
         return self._model.delegation
 
     def compare(self, inputs: Any = None, **options: Any) -> Parity:
-        """Compare the NPU's results with the CPU's. docs/parity.md lists the options."""
+        """Compare the NPU's results with the CPU's. docs/parity-reference.md lists the options."""
         __tracebackhide__ = True
         parity = self._model.observe().compare(inputs, **options)
         if parity.passed:
