@@ -69,20 +69,15 @@ def try_part(
     try:
         with attempt(), subject.open_npu(plain) as npu:
             # This executor is ours, so its state may be reset and its inputs resized.
-            alone = replace(
-                subject, executor=npu, model=npu.model, source=source, reopen=lambda: npu
-            )
-            run = ComparisonRun(
-                alone, EntryPoint.between(source, npu.model, 0), ParityOptions(inner=False)
-            )
+            own = replace(subject, executor=npu, model=npu.model, source=source, reopen=lambda: npu)
+            whole = EntryPoint.between(source, npu.model, 0)
+            run = ComparisonRun(own, whole, ParityOptions(inner=False))
             run.measure(samples)
     except (Unavailable, NoReference) as error:
         return Part(operators, source, plain, None, str(error))
     judged = judge(run, summarize(run, "given"))
-    problem = (
-        f"its limits are not calibrated: {run.uncalibrated}" if judged.decision.unproven else ""
-    )
-    return Part(operators, source, plain, judged, problem, limit)
+    why = f"its limits are not calibrated: {run.uncalibrated}"
+    return Part(operators, source, plain, judged, why if judged.decision.unproven else "", limit)
 
 
 def reference_tensors(
@@ -90,11 +85,9 @@ def reference_tensors(
 ) -> list[Values]:
     """These tensors, and the graph's inputs, as the reference has them for each sample."""
     graph = entry.graph
-    inner = {n: n for n in tensors if n not in graph.inputs + graph.outputs}
+    inner = [index for index in tensors if index not in graph.inputs + graph.outputs]
     with ExitStack() as stack:
-        host = HostRun(
-            EntryPoint.between(entry.source, entry.source, graph.index, inner), "reference", stack
-        )
+        host = HostRun(EntryPoint.exposing(entry.source, graph.index, inner), "reference", stack)
         results = host.run(samples) if set(tensors) - set(graph.inputs) else None
     own = [sample for sample in samples if sample.subgraph == graph.index]
     return [

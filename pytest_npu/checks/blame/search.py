@@ -30,6 +30,7 @@ from pytest_npu.runtime.executor import Executor
 
 #: Samples for each step of a bisection, where there is no state to build up.
 _BISECT_SAMPLES = 6
+_REMEDY = "send that folder to the NPU's vendor; until it is fixed, avoid or reshape the operator"
 
 
 @dataclass(frozen=True)
@@ -60,16 +61,10 @@ class _Loads:
         return open_and_count
 
 
-def blame(subject: Subject, inputs: Any = None, **options: Any) -> Blame | None:
-    """``None`` only if parity holds. If that cannot be told either way, ``CheckFailed``."""
-    __tracebackhide__ = True
-    return compare_and_blame(subject, inputs, **options)[1]
-
-
 def compare_and_blame(
     subject: Subject, inputs: Any = None, **options: Any
 ) -> tuple[Parity, Blame | None]:
-    """``blame``, with the result of its parity check, which may have caveats though it passed."""
+    """The parity, and the culprit unless it holds. If it is inconclusive, ``CheckFailed``."""
     __tracebackhide__ = True
     loads = _Loads(subject)
     outcomes = investigate(loads.subject, inputs, check_options(**options))
@@ -157,8 +152,7 @@ def _inside(subject: Subject, entry: EntryPoint, graph: Subgraph, fault: Fault) 
                 Sample(tuple(known[n] if n in known else tensors[n].array() for n in passed))
                 for known in fault.history
             ]
-            alone = source.format.promote(source, index)
-            inner = EntryPoint.between(alone, alone, 0)
+            inner = EntryPoint.exposing(source.format.promote(source, index), 0)
             if faults := find_faults(subject, inner, samples)[0]:
                 return _operator(subject, inner, body, faults)
     return None
@@ -219,9 +213,7 @@ def _conclude(judged: JudgedRun, found: _Found, loads: _Loads) -> Blame:
     path = write_part(run.subject, found.part) if found.part else write_whole(run)
     on_npu = any((graph.index, op.index) in run.subject.delegated for op in ops)
     name = graph.tensors[found.tensor].name
-    remedy = (
-        "send that folder to the NPU's vendor; until it is fixed, avoid or reshape the operator"
-    )
+    remedy = _REMEDY
     if found.kind == "build-up":
         remedy = "set limits that allow for it, or make the model less sensitive to rounding"
     elif found.kind == "range" and not found.part:

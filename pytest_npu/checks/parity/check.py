@@ -22,7 +22,7 @@ from pytest_npu.checks.parity.render import render, undecided
 from pytest_npu.checks.parity.result import Parity, combine
 from pytest_npu.checks.parity.tolerances import by_default, options_by_entry
 from pytest_npu.checks.parity.values import Sample, check_size, describe_tensor, is_numeric, listed
-from pytest_npu.checks.parity_options import REFERENCES, ParityOptions, check_options
+from pytest_npu.checks.parity_options import ParityOptions, check_options
 from pytest_npu.checks.subject import Subject
 from pytest_npu.errors import UsageError
 from pytest_npu.text import count, suggest
@@ -46,7 +46,8 @@ def investigate(subject: Subject, inputs: Any, options: ParityOptions) -> list[O
             raise UsageError(f"{name} needs inputs to go with")
     if (refusal := lacks_reference(subject, options)) is not None:
         return [refusal]
-    entry2options = options_by_entry(entry_points(subject, options, every=inputs is None), options)
+    entries = entry_points(subject, options, every=inputs is None)
+    entry2options = options_by_entry(entries, options)
     unread: list[str] = []
     with inputs_restored(subject):
         if inputs is None:
@@ -54,24 +55,17 @@ def investigate(subject: Subject, inputs: Any, options: ParityOptions) -> list[O
         else:
             (entry,) = entry2options
             samples = given_samples(entry, entry.shapes(subject.executor), inputs, options, unread)
-            outcomes = [
-                on_samples(subject, entry, options, annotated(samples, entry, options), "given")
-            ]
+            outcomes = [on_samples(ComparisonRun(subject, entry, options), samples, "given")]
         if isinstance(outcomes[0], JudgedRun):
-            left_out = list(_left_out(list(entry2options), options, unread))
-            outcomes[0] = outcomes[0].given(left_out=left_out)
+            outcomes[0] = outcomes[0].given(left_out=[*_skipped(entries, options, unread)])
         pairs = [rechecked(outcome) for outcome in outcomes]
         return [first for first, _ in pairs] + [failure for _, failure in pairs if failure]
 
 
-def _left_out(
-    entries: list[EntryPoint], options: ParityOptions, unread: list[str]
-) -> Iterator[str]:
+def _skipped(entries: list[EntryPoint], options: ParityOptions, unread: list[str]) -> Iterator[str]:
     """Caveats for the signatures and the files that a user may think were compared."""
     model, compared = entries[0].model, {entry.target.index for entry in entries}
-    others = [
-        key for key, s in model.signatures.items() if s.outputs and s.subgraph not in compared
-    ]
+    others = [k for k, s in model.signatures.items() if s.outputs and s.subgraph not in compared]
     if others and options.signature is None:
         yield f"not every signature was compared: name {listed(others)} with signature="
     if unread:
@@ -79,7 +73,7 @@ def _left_out(
 
 
 def lacks_reference(subject: Subject, options: ParityOptions) -> Parity | None:
-    if subject.source or options.expected is not None or options.reference not in REFERENCES:
+    if subject.source or not options.against_source:
         return None
     cause = f"{subject.model.name} is converted, so no CPU can run it, and its source is not known"
     remedy = "pass source=, keep the source beside the file, or give inputs with expected= outputs"
@@ -115,17 +109,11 @@ def inputs_restored(subject: Subject) -> Iterator[None]:
             list(executor.run_feeds([{}]))
 
 
-def on_samples(
-    subject: Subject,
-    entry: EntryPoint,
-    options: ParityOptions,
-    samples: Iterable[Sample],
-    origin: str,
-) -> Outcome:
+def on_samples(run: ComparisonRun, samples: Iterable[Sample], origin: str) -> Outcome:
     __tracebackhide__ = True
-    run = ComparisonRun(subject, entry, options)
+    subject, entry, options = run.subject, run.entry, run.options
     try:
-        run.measure(samples)
+        run.measure(samples if origin == "generated" else annotated(samples, entry, options))
     except NoReference as error:
         cause = f"the host cannot run the reference on the {origin} inputs"
         remedy = "pass inputs that the model accepts; or reference='board', or expected= outputs"
@@ -152,16 +140,15 @@ def on_generated(subject: Subject, entry: EntryPoint, options: ParityOptions) ->
     for style in range(len(STYLES)):
         number = options.samples or default_count(entry.source, entry.graph) * (2 if style else 1)
         samples = generate(entry.graph, shapes, number, options.seed, style)
-        outcome = on_samples(subject, entry, options, samples, "generated")
+        outcome = on_samples(ComparisonRun(subject, entry, options), samples, "generated")
         if not isinstance(outcome, JudgedRun) or outcome.measurements.reference_nan:
             outcomes.append(outcome)
+            continue
         # Where the model fixes the inputs' range, another style would not move a constant.
-        elif outcome.decision.wants_other_inputs and not (
-            known and outcome.measurements.reference_constant
-        ):
-            outcomes.insert(0, outcome)
-        else:
+        hopeless = known and outcome.measurements.reference_constant
+        if hopeless or not outcome.decision.wants_other_inputs:
             return outcome
+        outcomes.insert(0, outcome)
     return outcomes[0]
 
 
@@ -171,9 +158,7 @@ def rechecked(outcome: Outcome) -> tuple[Outcome, JudgedRun | None]:
     Return the outcome, with a caveat if that cannot tell either, and the recheck if it failed.
     """
     __tracebackhide__ = True
-    if not (
-        isinstance(outcome, JudgedRun) and outcome.decision.recheck and outcome.run.entry.inputs
-    ):
+    if isinstance(outcome, Parity) or not (outcome.decision.recheck and outcome.run.entry.inputs):
         return outcome, None
     run, outputs, first = outcome.run, outcome.decision.recheck, outcome.measurements
     changes: dict[str, Any] = {"samples": None, "deep": False}
@@ -181,9 +166,8 @@ def rechecked(outcome: Outcome) -> tuple[Outcome, JudgedRun | None]:
         # A float model may move where the quantized one rightly does not.
         changes["reference"] = "host"
     options = by_default(run.entry, run.options, outputs).model_copy(update=changes)
-    second: Outcome | None = lacks_reference(run.subject, options)
-    if second is None:
-        second = on_generated(run.subject, run.entry, options)
+    refusal = lacks_reference(run.subject, options)
+    second = on_generated(run.subject, run.entry, options) if refusal is None else refusal
     if not isinstance(second, JudgedRun):
         return outcome.given(unconfirmed=[first.tensors[index].name for index in outputs]), None
     second = second.given(recheck_of=first.origin)

@@ -72,7 +72,10 @@ class Decision:
     recheck: list[int]
 
 
-def decide(m: Measurements) -> Decision | NeedOperators:
+Answer = Decision | NeedOperators
+
+
+def decide(m: Measurements) -> Answer:
     """Apply the rules in order. docs/how-parity-works.md lists them under the same numbers."""
     caveats, notes, operators = list(m.caveats), list(m.notes), m.operators
     # 1. Hold each tensor, and the task, to its limit.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal
@@ -47,6 +47,11 @@ class EntryPoint:
             outputs += [(graph.tensors[a], target.tensors[b]) for a, b in extra.items()]
             model = model.format.expose(model, extra.values(), target.index)
         return cls(source, model, graph, key, inputs, outputs)
+
+    @classmethod
+    def exposing(cls, model: Model, subgraph: int, tensors: Iterable[int] = ()) -> EntryPoint:
+        """A model as its own source, with these tensors as further outputs."""
+        return cls.between(model, model, subgraph, {index: index for index in tensors})
 
     @property
     def target(self) -> Subgraph:

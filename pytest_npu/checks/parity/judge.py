@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pytest_npu.checks.parity.decide import Decision, NeedOperators, decide
+from pytest_npu.checks.parity.decide import Answer, Decision, NeedOperators, decide
 from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun
 from pytest_npu.checks.parity.measure.operators import check_operators
 from pytest_npu.checks.parity.measurements import Measurements
@@ -31,16 +31,14 @@ def judge(run: ComparisonRun, measurements: Measurements) -> JudgedRun:
     return JudgedRun(run, measurements, answer)
 
 
-def with_operators(
-    run: ComparisonRun, m: Measurements, asked: NeedOperators | Decision
-) -> Measurements:
+def with_operators(run: ComparisonRun, m: Measurements, asked: Answer) -> Measurements:
     """The measurements with each operator checked alone. That is done at most once."""
     wrong = wrong_tensors(run, asked)
     every = bool(asked.breaches) or m.constants_differ
     return m if m.operators else replace(m, operators=check_operators(run, wrong, every=every))
 
 
-def wrong_tensors(run: ComparisonRun, found: NeedOperators | Decision) -> list[int]:
+def wrong_tensors(run: ComparisonRun, found: Answer) -> list[int]:
     """The tensors beyond their limits; or all the outputs, if an error such as a score has none."""
     wrong = [breach.index for breach in found.breaches if breach.index is not None]
     return wrong or list(run.entry.graph.outputs if found.breaches else ())

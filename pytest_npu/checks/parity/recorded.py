@@ -8,17 +8,10 @@ from typing import IO, Any
 
 import numpy as np
 
-from pytest_npu.checks.parity.check import (
-    compare,
-    inputs_restored,
-    lacks_reference,
-    on_generated,
-    on_samples,
-    rechecked,
-)
+from pytest_npu.checks.parity import check
 from pytest_npu.checks.parity.entry_point import EntryPoint
-from pytest_npu.checks.parity.inputs.given import annotated
 from pytest_npu.checks.parity.judge import JudgedRun
+from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun
 from pytest_npu.checks.parity.reference.runs import reference_name
 from pytest_npu.checks.parity.render import render, undecided
 from pytest_npu.checks.parity.result import Parity, combine
@@ -64,8 +57,8 @@ class InferenceAudit:
             # A call that gives nothing, such as a reset, has no results to compare.
             entries = {entry.graph.index: entry for entry in key2entry.values() if entry.outputs}
             if not entries:
-                return compare(subject, **self._given)
-            if (refusal := lacks_reference(subject, self._options)) is not None:
+                return check.compare(subject, **self._given)
+            if (refusal := check.lacks_reference(subject, self._options)) is not None:
                 return refusal
             if subject.model.stateful and not self._began_fresh:
                 cause = "the model still had state from before this test, which is not known"
@@ -73,7 +66,7 @@ class InferenceAudit:
                 return undecided(subject.rows, reference_name(self._options), cause, remedy)
             entry2options = options_by_entry([entries[n] for n in sorted(entries)], self._options)
             results = []
-            with inputs_restored(subject):
+            with check.inputs_restored(subject):
                 for entry, options in entry2options.items():
                     results += _judge(subject, entry, options, self._samples(key2entry))
         return combine(results)
@@ -108,13 +101,13 @@ def _judge(
     __tracebackhide__ = True
     if not entry.source.stateful:
         samples = (sample for sample in samples if sample.subgraph == entry.graph.index)
-    outcome = on_samples(subject, entry, options, annotated(samples, entry, options), "recorded")
-    outcome, failure = rechecked(outcome)
+    outcome = check.on_samples(ComparisonRun(subject, entry, options), samples, "recorded")
+    outcome, failure = check.rechecked(outcome)
     outcomes = [outcome]
     can_generate = options.expected is None and entry.inputs
     if isinstance(outcome, JudgedRun) and outcome.decision.wants_other_inputs and can_generate:
-        defaults = by_default(entry, options, outcome.measurements.calibrated)
-        outcomes = [outcome.given(supplemented=True), on_generated(subject, entry, defaults)]
+        plain = by_default(entry, options, outcome.measurements.calibrated)
+        outcomes = [outcome.given(supplemented=True), check.on_generated(subject, entry, plain)]
     return [render(each) for each in (*outcomes, failure) if each is not None]
 
 

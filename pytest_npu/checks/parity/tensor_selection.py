@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -39,7 +39,7 @@ class SelectedTensor:
     #: What messages call it.
     label: str
     #: For a head, the outputs that are computed from it.
-    feeds: frozenset[int] = frozenset()
+    feeds: Collection[int] = ()
 
 
 class GraphAnalysis:
@@ -75,7 +75,7 @@ class GraphAnalysis:
             if op.has(Trait.MOVES_VALUES) and grids:
                 self._grids[index] = max(self._grids.get(index, 0), *grids)
 
-    def select(self, index: int, role: Role, feeds: Iterable[int] = ()) -> SelectedTensor:
+    def select(self, index: int, role: Role, feeds: Collection[int] = ()) -> SelectedTensor:
         tensor = self.graph.tensors[index]
         step = self._grids.get(index) if tensor.is_float else 1.0
         if tensor.is_quantized:
@@ -83,9 +83,7 @@ class GraphAnalysis:
         label = f"output {tensor.name!r}"
         if role != "output" and (op := self.graph.producer(index)):
             label = f"the result of {op.name} {op.index}"
-        return SelectedTensor(
-            tensor, role, self.kinds.get(index, "exact"), step, label, frozenset(feeds)
-        )
+        return SelectedTensor(tensor, role, self.kinds.get(index, "exact"), step, label, feeds)
 
     def can_expose(self, index: int) -> bool:
         tensor = self.graph.tensors[index]

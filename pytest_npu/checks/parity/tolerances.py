@@ -27,12 +27,8 @@ def options_by_entry(
             hint = suggest(str(key), map(str, key2entry))
             raise UsageError(f"per_output names {key!r}; the outputs are {list(key2entry)}.{hint}")
     given = options.per_output.items()
-    return {
-        entry: options.model_copy(
-            update={"per_output": {k: v for k, v in given if key2entry[k] is entry}}
-        )
-        for entry in entries
-    }
+    own = {entry: {k: v for k, v in given if key2entry[k] is entry} for entry in entries}
+    return {entry: options.model_copy(update={"per_output": own[entry]}) for entry in entries}
 
 
 def by_default(entry: EntryPoint, options: ParityOptions, outputs: Container[int]) -> ParityOptions:
@@ -59,22 +55,19 @@ def output_tolerances(
     found, caveats = {}, []
     for index, limits in wanted.items():
         tensor = entry.graph.tensors[index]
+        label = f"output {tensor.name!r}"
         if limits.ignore:
             continue
         if not is_numeric(tensor):
-            caveats.append(
-                f"output {tensor.name!r} was not compared: it is {describe_tensor(tensor)}"
-            )
+            caveats.append(f"{label} was not compared: it is {describe_tensor(tensor)}")
             continue
         if limits.max_steps is not None and analysis.select(index, "output").step is None:
-            raise UsageError(
-                f"output {tensor.name!r} is not quantized, so max_steps means nothing: use atol"
-            )
+            raise UsageError(f"{label} is not quantized, so max_steps means nothing: use atol")
         if limits.top_k is not None and _classes(tensor) <= limits.top_k:
             limits = limits.model_copy(update={"top_k": None, "min_agreement": None})
             rest = "the other" if limits.explicit else "the calibrated"
             caveats.append(
-                f"top_k cannot fail for output {tensor.name!r}, which has too few scores along "
+                f"top_k cannot fail for {label}, which has too few scores along "
                 f"its last axis, so {rest} limits decide"
             )
         found[index] = limits

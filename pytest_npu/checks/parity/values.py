@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Tensor
+from pytest_npu.runtime.values import Array as Array
 
-Array = NDArray[Any]
 #: The results of one inference, by tensor index in the source graph.
 Values = dict[int, Array]
 #: In one input of one sample. A check holds several samples at once, each as floats too.
 MAX_INPUT_VALUES = 1 << 26
 _NAMED = 8
+_BYTE_TYPES = {np.dtype(np.int8), np.dtype(np.uint8)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,9 +46,8 @@ def fingerprint(samples: Iterable[Sample], *context: object) -> str:
         digest.update(repr((sample.subgraph, sample.fresh, layout)).encode())
         for array in sample.inputs:
             # The bytes of an array of objects are their addresses.
-            digest.update(
-                repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
-            )
+            data = repr(array.tolist()).encode() if array.dtype.hasobject else array.tobytes()
+            digest.update(data)
     return digest.hexdigest()
 
 
@@ -108,9 +107,7 @@ def adapt(array: Array, given: Tensor, wanted: Tensor, *, rounded: bool = True) 
     if given is wanted or not is_numeric(wanted):
         return array
     types = {given.dtype, wanted.dtype}
-    if types == {np.dtype(np.int8), np.dtype(np.uint8)} and not (
-        given.is_quantized and wanted.is_quantized
-    ):
+    if types == _BYTE_TYPES and not (given.is_quantized and wanted.is_quantized):
         array = np.asarray(array.view(np.uint8) ^ np.uint8(0x80)).view(np.dtype(wanted.dtype))
     elif len(types) > 1 or (given.scales, given.zero_points) != (wanted.scales, wanted.zero_points):
         array = (stored if rounded else unrounded)(real(array, given), wanted)

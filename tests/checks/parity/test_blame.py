@@ -6,9 +6,9 @@ import math
 import numpy as np
 import pytest
 
-from fixtures.parity import HostNpu, bad_op, damaged, joined, layers
+from fixtures.parity import HostNpu, bad_op, blame, damaged, joined, layers
 from fixtures.sim import DIGITS, YOLO
-from pytest_npu.checks.blame import blame, blame_for
+from pytest_npu.checks.blame import blame_for
 from pytest_npu.checks.parity import compare
 from pytest_npu.checks.parity.measure import operators, summary
 from pytest_npu.errors import UsageError

@@ -94,7 +94,7 @@ def test_rounding_that_builds_up_beyond_the_limit_is_cleared_by_the_operators(lo
 
 def test_an_error_that_the_operators_do_not_reproduce_is_not_cleared(fake, monkeypatch):
     monkeypatch.setattr(tensor_stats, "FACTOR", 0.3)
-    result = compare(fake(DIGITS, lambda outputs, _: [outputs[0] ^ 3]))
+    result = compare(fake(DIGITS, lambda outputs, _: [outputs[0] ^ 7]))
     assert result.status == "failed"
     assert 1 < result.limit_used <= decide.DOUBTFUL
 

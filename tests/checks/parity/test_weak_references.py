@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
+from fixtures.parity import blame
 from fixtures.sim import DIGITS
-from pytest_npu.checks.blame import blame
 from pytest_npu.checks.parity import compare
 from pytest_npu.checks.parity.reference import runs as reference
 from pytest_npu.model.tflite.build import GraphBuilder

@@ -221,10 +221,8 @@ def given_samples(
     options: ParityOptions,
     unread: list[str],
 ) -> Iterator[Sample]:
-    slots = [
-        Slot(source, shipped, shape, entry.graph, True)
-        for (source, shipped), shape in zip(entry.inputs, shapes, strict=True)
-    ]
+    pairs = zip(entry.inputs, shapes, strict=True)
+    slots = [Slot(*pair, shape, entry.graph, True) for pair, shape in pairs]
     namings = [*entry.names("inputs"), ["x"], ["inputs"], ["images"]]
     rows = islice(Reader(slots, namings, options.preprocess, unread).rows(inputs), options.samples)
     for number, (name, row) in enumerate(rows):
@@ -244,9 +242,7 @@ def annotated(
             pairs = _zipped(samples, labels, "labels", whole)
             samples = (replace(sample, label=label) for sample, label in pairs)
     if options.expected is not None:
-        slots = [
-            Slot(ours, theirs, theirs.shape, entry.graph, False) for ours, theirs in entry.outputs
-        ]
+        slots = [Slot(*pair, pair[1].shape, entry.graph, False) for pair in entry.outputs]
         rows = Reader(slots, entry.names("outputs")).rows(options.expected)
         samples = (
             replace(sample, expected=dict(zip(entry.graph.outputs, row, strict=True)))

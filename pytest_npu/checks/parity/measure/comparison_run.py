@@ -84,7 +84,6 @@ class ComparisonRun:
         self._probes: list[Probe] | None = None
         #: Why inner tensors went unchecked.
         self._probe_problem = ""
-        self._wants_inner = options.inner and bool(self.calibrated)
         self._bytes_left = _SEQUENCE_BYTES
 
     def measure(self, samples: Iterable[Sample]) -> None:
@@ -111,7 +110,8 @@ class ComparisonRun:
             self.reference, self.uncalibrated = references.name, references.uncalibrated
             if self.uncalibrated:
                 self.caveats.append(f"the limits are not calibrated: {self.uncalibrated}")
-            if self._wants_inner and (why := self._probe_problem or references.problem):
+            why = self._probe_problem or references.problem
+            if why and self.options.inner and self.calibrated:
                 self._note_unchecked(inner, why)
             if not self.entry.source.stateful:
                 self._repeat()
@@ -211,9 +211,8 @@ class ComparisonRun:
             for shipped in (True, False):
                 if tensors := [index for index in inner if (index in kept) == shipped]:
                     try:
-                        self._probes.append(
-                            open_probe(self.subject, self.entry, tensors, self._stack)
-                        )
+                        probe = open_probe(self.subject, self.entry, tensors, self._stack)
+                        self._probes.append(probe)
                     except Unavailable as error:
                         self._probe_problem = self._probe_problem or str(error)
         results = []

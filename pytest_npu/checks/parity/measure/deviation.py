@@ -99,7 +99,6 @@ class Signal:
             total, squares, low, high = self._sums
             variance = squares / self._count - np.square(total / self._count)
             result.add(np.sqrt(np.maximum(variance, 0)))
-            result.samples = self._count
             result.peak = float(np.max(high - low, initial=0)) / 2
         return result
 

@@ -168,12 +168,10 @@ def _check_group(
     history: deque[Values] = deque()
     with ExitStack() as stack:
         probe = open_probe(subject, entry, dict.fromkeys([*read, *results]), stack)
-        host = EntryPoint.between(unchained, unchained, 0)
+        host = EntryPoint.exposing(unchained, 0)
         runs = [HostRun(host, "reference", stack), HostRun(host, "builtin", stack)]
-        if any(
-            isinstance(g, TensorStats) and g.selected.kind == "rounded"
-            for g in index2stats.values()
-        ):
+        by_twins = (stats for stats in index2stats.values() if isinstance(stats, TensorStats))
+        if any(stats.selected.kind == "rounded" for stats in by_twins):
             runs += [HostRun(host, "builtin", stack, twin) for twin in range(2)]
         fresh = False
         for sample in samples:
@@ -183,9 +181,7 @@ def _check_group(
                 truth, *twins = (run.run(forced)[0] for run in runs)
                 fresh, truth = False, boxes.in_order(truth, detections)
                 next(shown).update({index: got[index] for index in show if index in got})
-                got, *twins = (
-                    boxes.in_order(values, detections, truth) for values in (got, *twins)
-                )
+                got, *twins = (boxes.in_order(each, detections, truth) for each in (got, *twins))
                 for index, stats in index2stats.items():
                     alike = twins if stats.selected.kind == "rounded" else twins[:1]
                     stats.add(got[index], truth[index], [t[index] for t in alike], truth[index])

@@ -67,11 +67,9 @@ def visible(entry: EntryPoint) -> dict[int, int]:
 
 def editable(subject: Subject, entry: EntryPoint) -> Model:
     """The plain model to make copies from: with the shipped weights, if one has them."""
-    index = entry.graph.index
+    graph, index = entry.graph, entry.graph.index
     for model in (entry.model, subject.converted_from if entry.source is subject.source else None):
-        if model and any(
-            same_structure(entry.graph, g) for g in model.subgraphs[index : index + 1]
-        ):
+        if model and index < len(model.subgraphs) and same_structure(graph, model.subgraphs[index]):
             return model
     return entry.source
 
@@ -91,20 +89,18 @@ def open_probe(
 ) -> Probe:
     """Expose them in the shipped file if it has them all, and else convert its source anew."""
     tensors = [index for index in tensors if index not in entry.graph.outputs]
-    kept, subgraph = visible(entry), entry.graph.index
+    kept, source, subgraph = visible(entry), entry.source, entry.graph.index
     with attempt():
         if all(index in kept for index in tensors):
-            copy = EntryPoint.between(
-                entry.source, entry.model, subgraph, {n: kept[n] for n in tensors}
-            )
+            copy = EntryPoint.between(source, entry.model, subgraph, {n: kept[n] for n in tensors})
         elif compiler_of(entry.model):
             plain = editable(subject, entry)
-            copy = EntryPoint.between(entry.source, plain, subgraph, {n: n for n in tensors})
+            copy = EntryPoint.between(source, plain, subgraph, {n: n for n in tensors})
         else:
             raise Unavailable(f"{entry.model.name} and its source name their tensors differently")
         executor = stack.enter_context(subject.open_npu(copy.model))
         if executor.model is not copy.model:
-            exposed = entry.source.format.expose(entry.source, tensors, subgraph)
+            exposed = source.format.expose(source, tensors, subgraph)
             copy = EntryPoint.between(exposed, executor.model, subgraph)
     # Showing a tensor can cost its operator the NPU, and the CPU's results would prove nothing.
     ours, theirs = _layers_on_cpu(executor), _layers_on_cpu(subject.executor)

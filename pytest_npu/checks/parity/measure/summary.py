@@ -56,9 +56,8 @@ def _zeros_from(run: ComparisonRun, reference_constant: bool) -> str:
     """An operator that the CPU's kernels are known to get wrong, if the reference shows that."""
     graph = run.entry.graph
     for op in graph.operators:
-        if op.has(Trait.NO_PER_CHANNEL_KERNEL) and any(
-            len(graph.tensors[n].scales) > 1 for n in op.inputs
-        ):
+        scales = (len(graph.tensors[index].scales) for index in op.inputs)
+        if op.has(Trait.NO_PER_CHANNEL_KERNEL) and max(scales, default=0) > 1:
             index = op.outputs[0]
             seen = [case.truth[index] for case in run.cases if index in case.truth]
             uniform = not any(map(spread, seen)) if seen else reference_constant

@@ -89,7 +89,7 @@ class Task:
             self.name = getattr(options.task, "__name__", "<lambda>").replace("<lambda>", "score")
             self._read, self._score = (lambda _, outputs: list(outputs.values())), options.task
         self._count = self._twin_runs = 0
-        self._npu = self._reference = self._twin_changes = 0.0
+        self._npu = self._reference = self._noise = 0.0
         self._first: list[Array] = []
         #: Whether the reference's answer ever changes.
         self._varied = False
@@ -107,9 +107,7 @@ class Task:
         self._twin_runs += len(twins)
         self._reference += score
         self._npu += self._number(ours, truth)
-        self._twin_changes += sum(
-            abs(self._number(twin, truth) - score) / len(others) for twin in others
-        )
+        self._noise += sum(abs(self._number(twin, truth) - score) / len(others) for twin in others)
 
     def measurement(self) -> TaskMeasurement:
         least = self._options.min_score
@@ -142,7 +140,7 @@ class Task:
             unit = 1 if isinstance(self._options.task, str) else abs(self._reference) / count
             # That sample is never the whole score, or a dead NPU would be within it.
             unlucky = min(unit / count, abs(self._reference) / count / 2)
-            allowed = unit * 0.01 + unlucky + FACTOR * self._twin_changes / count
+            allowed = unit * 0.01 + unlucky + FACTOR * self._noise / count
         npu, reference = self._npu / count, self._reference / count
         return {"npu": npu, "reference": reference, "drop": reference - npu, "max_drop": allowed}
 

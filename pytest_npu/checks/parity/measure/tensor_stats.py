@@ -11,7 +11,7 @@ from pytest_npu.checks.parity import variation
 from pytest_npu.checks.parity.measure.deviation import Deviation, Response, Signal
 from pytest_npu.checks.parity.measurements import LimitUse, ratio
 from pytest_npu.checks.parity.tensor_selection import SelectedTensor
-from pytest_npu.checks.parity.values import Array, numbers
+from pytest_npu.checks.parity.values import Array, numbers, same
 from pytest_npu.model.format import FLOAT_STEP
 from pytest_npu.text import percent
 
@@ -57,7 +57,7 @@ class TensorStats:
         """Count a sample, and return how bad it is. ``twins`` are measured against ``base``."""
         ours, theirs = numbers(got), numbers(reference)
         centre = theirs if base is reference else numbers(base)
-        decided = self.selected.kind == "decided"
+        kind, decided = self.selected.kind, self.selected.kind == "decided"
         self.samples += 1
         if self._got is not None and self._got.shape == got.shape:
             self._net_changes += -1 if self._got.tobytes() == got.tobytes() else 1
@@ -83,11 +83,7 @@ class TensorStats:
             return flips if decided else math.inf
         if self.selected.tensor.is_float and self._not_finite(ours, theirs):
             return math.inf
-        if (
-            self.selected.role in _SHOWN
-            and self.selected.kind == "rounded"
-            and theirs.size >= _MANY
-        ):
+        if self.selected.role in _SHOWN and kind == "rounded" and theirs.size >= _MANY:
             self._response.add(theirs, [ours, *twins])
         rms = self.error.add(self._difference(ours, theirs))
         return flips if decided else ratio(rms, FACTOR * self.noise.worst + self.step)
@@ -127,9 +123,7 @@ class TensorStats:
         self.signal.add(theirs)
         if self._last is not None:
             ours_before, theirs_before = self._last
-            self._npu_changed = self._npu_changed or not np.array_equal(
-                ours, ours_before, equal_nan=True
-            )
+            self._npu_changed = self._npu_changed or not same(ours, ours_before)
             if self.selected.kind == "decided":
                 share = self._share(theirs, theirs_before)
                 # Any constant differs from at least one of two values that differ.

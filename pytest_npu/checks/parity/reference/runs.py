@@ -116,11 +116,8 @@ class References:
         *,
         calibrate: bool,
     ) -> None:
-        source, graph = shipped.source, shipped.graph
         self._subject, self._options, self._stack = subject, options, stack
-        self._entry = EntryPoint.between(
-            source, source, graph.index, {index: index for index in inner}
-        )
+        self._entry = EntryPoint.exposing(shipped.source, shipped.graph.index, inner)
         self._host = HostRun(self._entry, "reference", stack)
         self._board: Executor | None = None
         self._other = None
@@ -166,9 +163,8 @@ class References:
     def _runs(self, samples: Sequence[Sample], last: bool) -> cache.Runs | None:
         twins = self._pick_twins(len(samples))
         if self._options.reference == "board":
-            self._board = self._board or self._stack.enter_context(
-                self._subject.open_cpu(self._entry.model)
-            )
+            if self._board is None:
+                self._board = self._stack.enter_context(self._subject.open_cpu(self._entry.model))
             return [list(self._entry.run(self._board, samples)), *self._run_twins(samples)]
         if self.problem:
             return None
