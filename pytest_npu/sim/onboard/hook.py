@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import ctypes as c
 import hashlib
+import inspect
 import os
-import sys
 from typing import Any
 
 from .kernel import PROGRAMS, Kernel
@@ -68,8 +68,9 @@ def install(root: str) -> None:
             return load_from_host(name)
         if not kernel.exists(path):
             raise OSError(f"{name}: cannot open shared object file: No such file or directory")
-        caller = sys._getframe(1)
-        _accept_early_vela_files(root, caller.f_globals.get("Interpreter"))
+        frame = inspect.currentframe()
+        assert frame and frame.f_back
+        _accept_early_vela_files(root, frame.f_back.f_globals.get("Interpreter"))
         return _Library(kernel)
 
     c.pydll.LoadLibrary = load  # type: ignore[method-assign]
