@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from pytest_npu.errors import UsageError
+from pytest_npu.sim.onboard.formats import graded_faults
 from pytest_npu.text import suggest
 
 #: Each fault's name, and the values given to it.
@@ -51,6 +52,18 @@ def _count(value: str) -> str | None:
     return None if re.fullmatch("[1-9][0-9]{0,8}", value) else "give a whole number, 1 or more."
 
 
+def _steps(value: str) -> str | None:
+    return _count(value.removeprefix("-")) and "give a whole number of steps, other than 0."
+
+
+def _percent(value: str) -> str | None:
+    return None if value == "0" else _number(0.01, 100)(value)
+
+
+def _precision(value: str) -> str | None:
+    return None if value in ("kernels", "accumulator") else "give kernels or accumulator."
+
+
 def _unit(value: str) -> str | None:
     return None if re.fullmatch("[0-9]{1,4}", value) else "a unit is a worker's number, from 0."
 
@@ -61,6 +74,24 @@ class _Value:
     example: str
     problem: Callable[[str], str | None]
     required: bool = True
+
+
+def _graded(
+    label: str, example: str, strength: Callable[[str], str | None], *, needs_layer: bool = True
+) -> _Value:
+    """A strength, and then a layer. That comes last, since a tensor's name may hold colons."""
+
+    def problem(value: str) -> str | None:
+        number, colon, layer = value.partition(":")
+        if wrong := strength(number):
+            return f"{label} comes first: {wrong}"
+        if not layer and (colon or needs_layer):
+            return f"name an operator type or a tensor after the number, as in {number}:CONV_2D."
+        return _operator_or_tensor(layer)
+
+    if needs_layer:
+        return _Value(f"{label}:NAME", f"{example}:CONV_2D", problem)
+    return _Value(label, example, problem)
 
 
 FAULTS: dict[str, _Value | None] = {
@@ -75,8 +106,22 @@ FAULTS: dict[str, _Value | None] = {
     "bad-op": _Value("NAME", "CONV_2D", _operator_or_tensor),
     "frozen-output": None,
     "zero-output": None,
-    "one-in": _Value("N", "50", _count),
+    "bias": _graded("STEPS", "3", _steps),
+    "scale": _graded("PERCENT", "5", _number(-100, 1000)),
+    "dead-channels": _graded("N", "1", _count),
+    "border": _graded("ROWS", "1", _count),
+    "wrap": _graded("STEPS", "1", _count),
+    "saturated": _graded("PERCENT", "30", _number(0, 100)),
+    "one-in": _graded("N", "50", _count, needs_layer=False),
+    "dead-after": _graded("N", "25", _count, needs_layer=False),
     "room-for-one": None,
+    "max-outputs": _Value("N", "16", _count),
+    "noise": _Value("PERCENT", "10", _percent),
+    "noise-up": _Value("PERCENT", "5", _percent),
+    "round-down": None,
+    "softmax-table": None,
+    "xnnpack": None,
+    "fp16": _Value("PART", "kernels", _precision),
     "slow": _Value("FACTOR", "3", _number(1, 1_000_000)),
     "latency": _Value("MS", "50", _number(0, 3_600_000)),
     "segfault": None,
@@ -97,6 +142,9 @@ def parse_faults(texts: Iterable[str]) -> Faults:
         if problem := _problem(name, value if colon else None):
             raise UsageError(f"fault {text!r}: {problem}")
         faults.setdefault(name, []).append(value)
+    aimed = [fault.text for fault in graded_faults(faults) if fault.layer]
+    if aimed and "xnnpack" in faults:
+        raise UsageError(f"fault {aimed[0]!r}: under xnnpack, no single layer can be reached.")
     return faults
 
 

@@ -21,6 +21,7 @@ from pytest_npu.sim import onboard, tree
 from pytest_npu.sim.faults import operator_names, parse_faults
 from pytest_npu.sim.hardware import HARDWARE, MICROCODE, OTHER_MICROCODE, Hardware
 from pytest_npu.sim.onboard import hits, kernel
+from pytest_npu.sim.onboard.formats import graded_faults
 from pytest_npu.sim.onboard.programs import remove
 
 PYTHON_VARIABLE = "PYTEST_NPU_SIM_PYTHON"
@@ -113,10 +114,11 @@ class Machine:
     def missed(self, faults: Iterable[str]) -> list[str]:
         """Those of the present ``faults`` that need something to act on, and have had nothing."""
         found = hits.read(self.kernel)
+        aimed = {fault.text for fault in graded_faults(self.faults) if fault.layer}
         return [
             fault
             for fault in faults
-            if (fault.startswith(("bad-op:", "rejects:")) or self._stops_boot(fault))
+            if (fault in aimed or fault.startswith("rejects:") or self._stops_boot(fault))
             and not found.get(fault)
         ]
 

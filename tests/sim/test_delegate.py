@@ -29,22 +29,6 @@ def one_operator(kind, dtype, shape=(-1, 1000)):
     return graph.build(graph.op(kind, [a, b], name="result"))
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
-def test_a_tenth_of_the_unsaturated_values_are_off_by_one_step(load, dtype):
-    model = one_operator("ADD", dtype, (20, 1000))
-    npu, cpu = load(model), load(model, **CPU)
-    inputs = sample(npu)
-    got, exact = (each.run(*inputs)[0].astype(int) for each in (npu, cpu))
-    saturated = (exact == np.iinfo(dtype).min) | (exact == np.iinfo(dtype).max)
-    error = (got - exact)[~saturated]
-    assert saturated.sum() > 1000
-    assert np.array_equal(got[saturated], exact[saturated])
-    assert set(error) == {-1, 0, 1}
-    assert np.mean(error != 0) == pytest.approx(0.1, abs=0.01)
-    assert np.array_equal(npu.run(*inputs)[0], got)
-    assert np.array_equal(load(model).run(*inputs)[0], got)
-
-
 def test_operators_that_only_choose_values_are_exact(load):
     npu = load(one_operator("MAXIMUM", "int8"))
     inputs = sample(npu)
@@ -70,7 +54,7 @@ def test_resizing_keeps_the_partition(load):
         ones = np.ones((batch, 1000), np.int8)
         (result,) = npu.run(ones, ones)
         assert result.shape == (batch, 1000)
-        assert np.count_nonzero(result != 2) == 100 * batch
+        assert 2 * batch < np.count_nonzero(result != 2) <= 3 * batch
 
 
 def test_shapes_that_are_known_only_at_run_time(load):

@@ -13,9 +13,9 @@ OK, ERROR = 0, 1
 #: ``TfLiteAllocationType``.
 CONSTANT, ARENA, PERSISTENT, DYNAMIC = 1, 2, 3, 4
 #: ``TfLiteType``.
-INT32, UINT8, INT16, INT8 = 2, 3, 7, 9
+FLOAT32, INT32, UINT8, INT16, INT8 = 1, 2, 3, 7, 9
 DTYPES = {
-    1: "float32", INT32: "int32", UINT8: "uint8", 4: "int64", 6: "bool", INT16: "int16",
+    FLOAT32: "float32", INT32: "int32", UINT8: "uint8", 4: "int64", 6: "bool", INT16: "int16",
     INT8: "int8",
 }  # fmt: skip
 #: ``kTfLiteBuiltinDelegate`` and ``kTfLiteDelegateFlagsAllowDynamicTensors``.
@@ -71,6 +71,9 @@ class TfLiteTensor(c.Structure):
         """A flat view, which holds until the runtime moves the tensor."""
         memory = (c.c_char * self.bytes).from_address(self.data) if self.data else bytearray()
         return np.frombuffer(memory, DTYPES.get(self.type, "uint8"))
+
+    def shaped(self) -> Any:
+        return self.array().reshape(read_ints(self.dims))
 
 
 class TfLiteNode(c.Structure):

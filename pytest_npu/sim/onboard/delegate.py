@@ -8,18 +8,28 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from . import abi
+from .effects import Effects
 from .graph import Failure, Graph, Op
 from .steps import Builtin, NodeRunner
 
 _CONTROL_FLOW = frozenset(("WHILE", "IF", "CALL_ONCE", "STABLEHLO_COMPOSITE", "STABLEHLO_WHILE"))
 
 
-def is_quantized_builtin(graph: Graph, op: Op) -> bool:
-    """Whether all that the operator reads at run time, and all that it writes, is quantized."""
+def _ends(graph: Graph, op: Op) -> tuple[list[abi.TfLiteTensor], list[abi.TfLiteTensor]]:
+    """What a plain operator reads at run time, and what it writes. Nothing for other nodes."""
     if op.is_custom or op.name in _CONTROL_FLOW or op.code == abi.DELEGATE_CODE:
-        return False
+        return [], []
     inputs = [t for t in map(graph.tensor, op.inputs) if t.allocation_type != abi.CONSTANT]
-    outputs = [graph.tensor(index) for index in op.outputs]
+    return inputs, [graph.tensor(index) for index in op.outputs]
+
+
+def is_float_builtin(graph: Graph, op: Op) -> bool:
+    inputs, outputs = _ends(graph, op)
+    return bool(inputs and outputs) and all(t.type == abi.FLOAT32 for t in inputs + outputs)
+
+
+def is_quantized_builtin(graph: Graph, op: Op) -> bool:
+    inputs, outputs = _ends(graph, op)
     if not (inputs and outputs and all(tensor.quantized for tensor in inputs)):
         return False
     if op.name in ("ARG_MAX", "ARG_MIN"):
@@ -55,9 +65,9 @@ class Partition:
         node.temporaries = abi.replace_ints(node.temporaries, sorted({*inner} - {*self.outputs}))
         self.cold, self.stuck = True, None
 
-    def run(self, broken: frozenset[str]) -> None:
+    def run(self, effects: Effects) -> None:
         for step in self.steps:
-            step.run(broken)
+            step.run(effects)
 
 
 class Delegate:
@@ -67,7 +77,7 @@ class Delegate:
 
     def __init__(self, operator_names: Sequence[str]) -> None:
         self.operator_names = operator_names
-        self.broken: frozenset[str] = frozenset()
+        self.effects = Effects({})
         #: The operator types and output tensors of the model, and those of them that were taken.
         self.offered: set[str] = set()
         self.taken: set[str] = set()
@@ -96,11 +106,14 @@ class Delegate:
     def choose(self, graph: Graph, plan: list[Op]) -> list[NodeRunner]:
         return [Builtin(graph, op) for op in plan if is_quantized_builtin(graph, op)]
 
+    def accept(self, partitions: list[Partition]) -> None:
+        """May refuse a subgraph's partitions, by raising ``Failure``."""
+
     def announce(self, delegated: int, total: int, partitions: int) -> None:
         """Hear how a subgraph was divided."""
 
     def run(self, partition: Partition) -> None:
-        partition.run(self.broken)
+        partition.run(self.effects)
 
     def _apply(self, context: int, delegate: int) -> None:
         graph = Graph(context, self.operator_names)
@@ -116,6 +129,7 @@ class Delegate:
         if steps and graph.context.replace_nodes(context, self._registration, numbers, delegate):
             raise Failure
         made = self._pending[2]
+        self.accept(made)
         if made:
             made[0].leads = len(made) == len(self._partitions) or not self._in_callee
             self._in_callee |= any(op.name in _CONTROL_FLOW for op in plan)

@@ -15,14 +15,13 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import IO, Any, ClassVar, NamedTuple
 
-import numpy as np
-
 from . import hits
-from .delegate import Delegate, Partition, is_quantized_builtin
+from .delegate import Delegate, Partition, is_float_builtin, is_quantized_builtin
+from .effects import Effects, damage
 from .graph import Failure, Graph, Op
 from .kernel import DEVICE_LOCK, FAULTS, Interrupt, Kernel
 from .remoteproc import SimRemoteproc, refusal
-from .steps import Builtin, Compiled, NodeRunner, scratch_of
+from .steps import Builtin, Compiled, Fp16, NodeRunner, scratch_of
 
 
 class Symptom(NamedTuple):
@@ -44,7 +43,7 @@ class Unrunnable:
     def prepare(self, late: bool) -> list[int]:
         return scratch_of(self._graph, self.op)
 
-    def run(self, broken: frozenset[str]) -> None:
+    def run(self, effects: Effects) -> None:
         raise self._npu.show(self._symptom)
 
 
@@ -131,31 +130,32 @@ class Npu(Delegate):
             # The text has a serial number, so a fault that went and came back starts afresh.
             self._faults_text, self.faults = text, json.loads(text)["faults"]
             self._crashed = False
-            self.broken = frozenset(self.faults.get("bad-op", ()))
+            self.effects = Effects(self.faults)
             for inner in self._inner:
-                inner.broken = self.broken
+                inner.effects = self.effects
             for partition in self._partitions.values():
                 partition.stuck, partition.faulty_jobs = None, 0
-            self._note_bad_ops()
+            self._note_layers()
 
     def _apply(self, context: int, delegate: int) -> None:
         super()._apply(context, delegate)
-        self._note_bad_ops()
+        self._note_layers()
 
-    def _note_bad_ops(self) -> None:
-        found = self.broken & self.offered
-        hits.add(self.kernel, {f"bad-op:{name}": name in self.taken for name in found})
+    def _note_layers(self) -> None:
+        found = (fault for fault in self.effects.aimed if fault.layer in self.offered)
+        hits.add(self.kernel, {fault.text: fault.layer in self.taken for fault in found})
 
-    def _refuse_unknown_bad_ops(self) -> None:
+    def _refuse_unknown_layers(self) -> None:
         """A part that is cut from a model may lack the tensor, so every model so far counts."""
-        for name in sorted(self.broken.difference(self.offered, self.operator_names)):
-            if f"bad-op:{name}" not in hits.read(self.kernel):
+        for text, _, _, name in self.effects.aimed:
+            known_here = name in self.offered or name in self.operator_names
+            if not known_here and text not in hits.read(self.kernel):
                 from difflib import get_close_matches
 
                 known = {it.lower(): it for it in (*sorted(self.offered), *self.operator_names)}
                 close = get_close_matches(name.lower(), known, n=1)
                 raise Failure(
-                    f"the fault bad-op:{name} names no operator type, and no tensor that an "
+                    f"the fault {text} names no operator type, and no tensor that an "
                     "operator of this model writes."
                     + (f" Did you mean {known[close[0]]!r}?" if close else "")
                 )
@@ -166,7 +166,10 @@ class Npu(Delegate):
             (only is None or op.name in only)
             and op.name not in self.faults.get("rejects", ())
             and "needs-conversion" not in self.faults
-            and is_quantized_builtin(graph, op)
+            and (
+                is_quantized_builtin(graph, op)
+                or ("fp16" in self.faults and is_float_builtin(graph, op))
+            )
         )
 
     def choose(self, graph: Graph, plan: list[Op]) -> list[NodeRunner]:
@@ -176,17 +179,34 @@ class Npu(Delegate):
         only, rejected = self.kernel.spec["operators"], self.faults.get("rejects", ())
         left = (op for op in plan if op.name in rejected and is_quantized_builtin(graph, op))
         hits.add(self.kernel, {f"rejects:{op.name}": not only or op.name in only for op in left})
-        return [
-            self.compiled(graph, op) if op.is_custom else Builtin(graph, op)
-            for op in plan
-            if op.name == self.custom_op or self.takes(graph, op)
-        ]
+        taken = [op for op in plan if op.name == self.custom_op or self.takes(graph, op)]
+        if "xnnpack" in self.faults and taken and not any(op.is_custom for op in taken):
+            raise Failure(
+                "the fault xnnpack acts only on converted models: pass --npu-convert, on a "
+                "simulated i.MX 95 or i.MX 93."
+            )
+        return [self._step(graph, op) for op in taken]
+
+    def _step(self, graph: Graph, op: Op) -> NodeRunner:
+        if op.is_custom:
+            return self.compiled(graph, op)
+        if is_float_builtin(graph, op):
+            return Fp16(graph, op, accumulator="accumulator" in self.faults["fp16"])
+        return Builtin(graph, op)
+
+    def accept(self, partitions: list[Partition]) -> None:
+        most = max((len(partition.outputs) for partition in partitions), default=0)
+        for limit in map(int, self.faults.get("max-outputs", ())):
+            if most > limit:
+                raise Failure(f"A partition has {most} outputs, and the NPU has room for {limit}.")
 
     def interpret(self, graph: Graph, op: Op, inputs: list[int], model: bytes) -> NodeRunner:
         """A step that runs ``model`` in place of a compiled node, with this NPU's rounding."""
         runtime = _runtime()
+        if "xnnpack" in self.faults:
+            return Compiled(graph, op, inputs, runtime.Interpreter(model_content=model))
         inner = Delegate(self.operator_names)
-        inner.broken = self.broken
+        inner.effects = self.effects
         self._inner.append(inner)
         interpreter = runtime.Interpreter(
             model_content=model,
@@ -203,7 +223,7 @@ class Npu(Delegate):
             self._break_down()
         self.before_job(partition)
         started = time.perf_counter()
-        partition.run(self.broken)
+        partition.run(self.effects)
         seconds = time.perf_counter() - started
         if self.faults:
             self._spoil(partition, seconds)
@@ -213,7 +233,7 @@ class Npu(Delegate):
         partition.cold = False
 
     def _break_down(self) -> None:
-        self._refuse_unknown_bad_ops()
+        self._refuse_unknown_layers()
         if "kernel-panic" in self.faults:
             self.kernel.panic(
                 "SError Interrupt on CPU0, code 0x00000000be000011 -- SError",
@@ -246,9 +266,9 @@ class Npu(Delegate):
             for view, first in zip(views, partition.stuck or ()):
                 view[:] = first
         partition.faulty_jobs += 1
-        if any(partition.faulty_jobs % int(n) == 0 for n in self.faults.get("one-in", ())):
-            for view in (tensor.array() for tensor in tensors):
-                view[:] = np.roll(view, 1)
+        if faults := self.effects.aimed_at([""]):
+            for tensor in tensors:
+                damage(faults, tensor, tensor, partition.faulty_jobs)
         delay = seconds * (float(self.faults.get("slow", ["1"])[-1]) - 1)
         if partition.leads:
             delay += float(self.faults.get("latency", ["0"])[-1]) / 1000

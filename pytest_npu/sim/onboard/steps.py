@@ -10,8 +10,10 @@ from typing import Any, Protocol
 import numpy as np
 
 from . import abi
-from .effects import EXACT, Rounding, zero_channels
+from .effects import Effects, damage
 from .graph import Failure, Graph, Op
+from .rounding import EXACT, Rounding
+from .variants import FP16_ACCUMULATOR, to_fp16
 
 
 class NodeRunner(Protocol):
@@ -22,8 +24,8 @@ class NodeRunner(Protocol):
     def prepare(self, late: bool) -> list[int]:
         """Size the outputs, and return the scratch tensors. ``late`` means on each run."""
 
-    def run(self, broken: frozenset[str]) -> None:
-        """``broken`` names the operator types and output tensors that come out wrong."""
+    def run(self, effects: Effects) -> None:
+        """Compute the outputs."""
 
 
 class Builtin:
@@ -41,10 +43,8 @@ class Builtin:
         self._node.temporaries = abi.replace_ints(None, [])
         self._address = c.addressof(self._node)
         weakref.finalize(self, _free_temporaries, self._node)
-        self._names = {index: {op.name, graph.tensor(index).label} for index in op.outputs}
-        rounds = op.name not in EXACT and graph.tensor(op.outputs[0]).quantized
-        self._rounded = op.outputs[0] if rounds else None
-        self._rounding: Rounding | None = None
+        self._rounds = op.name not in EXACT and graph.tensor(op.outputs[0]).quantized
+        self._effects: Effects | None = None
         self._place: tuple[int, int] | None = None
         self._values: Any = None
 
@@ -59,28 +59,45 @@ class Builtin:
         self._graph.prepare(self._node, self._prepare)
         return abi.read_ints(self._node.temporaries)
 
-    def run(self, broken: frozenset[str]) -> None:
-        graph = self._graph
+    def _take_on(self, effects: Effects) -> None:
+        self._effects, self._runs = effects, 0
+        self._roundings: list[Rounding] = []
+        names = {n: {self.op.name, self._graph.tensor(n).label} - {""} for n in self.op.outputs}
+        self._faults = {n: found for n in names if (found := effects.aimed_at(names[n]))}
+
+    def run(self, effects: Effects) -> None:
+        if effects is not self._effects:
+            self._take_on(effects)
         if self._late:
             self._prepare_late()
-        if self._invoke(graph.address, self._address) != abi.OK:
-            raise Failure
-        if self._rounded is not None:
-            self._round(graph.tensor(self._rounded))
-        if broken:
-            for index, names in self._names.items():
-                if names & broken:
-                    zero_channels(graph.tensor(index))
+        self._compute(effects)
+        self._runs += 1
+        for index, faults in self._faults.items():
+            given = next(t for t in self._inputs() if t.allocation_type != abi.CONSTANT)
+            damage(faults, self._graph.tensor(index), given, self._runs)
 
-    def _round(self, tensor: abi.TfLiteTensor) -> None:
+    def _inputs(self) -> list[abi.TfLiteTensor]:
+        return [self._graph.tensor(index) for index in self.op.inputs]
+
+    def _compute(self, effects: Effects) -> None:
+        if self._invoke(self._graph.address, self._address) != abi.OK:
+            raise Failure
+        if not self._rounds:
+            return
+        tensor = self._graph.tensor(self.op.outputs[0])
+        # A constant result is worked out once, and must not drift with each run.
+        if tensor.allocation_type not in (abi.ARENA, abi.DYNAMIC) or not tensor.bytes:
+            return
+        if variant := effects.variants.get(self.op.name):
+            variant(self._inputs(), tensor, self._node.builtin_data)
+            return
         place = (tensor.data, tensor.bytes)
         if place != self._place:
             self._place, self._values = place, tensor.array()
-        if self._rounding is None or self._rounding.size != self._values.size:
-            self._rounding = Rounding(tensor.label, self._values)
-        # A constant result is worked out once, and must not drift with each run.
-        if tensor.allocation_type in (abi.ARENA, abi.DYNAMIC):
-            self._rounding.apply(self._values)
+        if not self._roundings or self._roundings[0].size != self._values.size:
+            self._roundings = [Rounding(it, tensor.label, self._values) for it in effects.noises]
+        for rounding in self._roundings:
+            rounding.apply(self._values)
 
     def _prepare_late(self) -> None:
         """The arena is laid out by now, so these tensors go on the heap."""
@@ -91,6 +108,33 @@ class Builtin:
                 tensor.allocation_type = abi.DYNAMIC
                 # Kernels may read a little past the end.
                 tensor.data = abi.libc.realloc(tensor.data, tensor.bytes + 64)
+
+
+class Fp16(Builtin):
+    """A float operator whose inputs, weights and results are rounded to fp16."""
+
+    def __init__(self, graph: Graph, op: Op, accumulator: bool) -> None:
+        super().__init__(graph, op)
+        plain = all(tensor.type == abi.FLOAT32 for tensor in self._inputs())
+        self._variant = FP16_ACCUMULATOR.get(op.name) if accumulator and plain else None
+
+    def _compute(self, effects: Effects) -> None:
+        # The kernel is lent rounded copies, since others may read the same tensors.
+        floats = [t for t in self._inputs() if t.type == abi.FLOAT32 and not t.is_variable]
+        lent = [(t, t.data, to_fp16(t.array())) for t in floats if not t.sparsity]
+        try:
+            for tensor, _, copy in lent:
+                tensor.data = copy.ctypes.data
+            if self._variant:
+                output = self._graph.tensor(self.op.outputs[0])
+                self._variant(self._inputs(), output, self._node.builtin_data)
+            else:
+                super()._compute(effects)
+        finally:
+            for tensor, data, _ in lent:
+                tensor.data = data
+        for values in (self._graph.tensor(index).array() for index in self.op.outputs):
+            values[:] = to_fp16(values)
 
 
 def _free_temporaries(node: abi.TfLiteNode) -> None:
@@ -113,7 +157,7 @@ class Idle:
     def prepare(self, late: bool) -> list[int]:
         return scratch_of(self._graph, self.op)
 
-    def run(self, broken: frozenset[str]) -> None:
+    def run(self, effects: Effects) -> None:
         pass
 
 
@@ -154,7 +198,7 @@ class Compiled:
             self._interpreter.reset_all_variables()
             values.fill(mark)
 
-    def run(self, broken: frozenset[str]) -> None:
+    def run(self, effects: Effects) -> None:
         if self._state is not None:
             self._follow_reset(self._graph.tensor(self._state))
         for index, view in self._inputs:
