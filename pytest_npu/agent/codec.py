@@ -133,17 +133,17 @@ def pack_value(channel: int, verb: str, value: Any) -> bytes:
     return pack(channel, [verb, flatten(value)], arrays)
 
 
-def _list(value: Any) -> list[Any]:
-    """Anything else might be an array, which takes far more memory once it is iterated."""
+def items(value: object) -> list[Any]:
+    """Require a list. An array would also iterate, and one of no bytes can have 2**31 rows."""
     if not isinstance(value, list):
         raise ValueError(f"expected a list, not {type(value).__name__}")
     return value
 
 
 def _objects(pair: Any) -> Array:
-    shape, items = map(_list, _list(pair))
-    array = np.empty(len(items), object)
-    for index, item in enumerate(items):
+    shape, elements = map(items, items(pair))
+    array = np.empty(len(elements), object)
+    for index, item in enumerate(elements):
         array[index] = item
     return array.reshape(shape)
 
@@ -156,8 +156,8 @@ def unpack_value(tree: Any, arrays: list[Array]) -> Any:
         "array": lambda index: unused.pop(index).copy(),
         "scalar": lambda index: unused.pop(index)[()],
         "objects": _objects,
-        "tuple": lambda parts: tuple(_list(parts)),
-        "dict": lambda pairs: dict(map(_list, _list(pairs))),
+        "tuple": lambda parts: tuple(items(parts)),
+        "dict": lambda pairs: dict(map(items, items(pairs))),
         "bytes": lambda array: np.ndarray.tobytes(array),
         "type": lambda name: _dtype(name).type,
         "other": lambda _: object(),

@@ -57,7 +57,7 @@ class Supervisor:
         self._splitter = Splitter()
         self._children: dict[int, ModelProcess] = {}
         self._poll = select.poll()
-        self._handlers: dict[int, tuple[Callable[[Any], object], ModelProcess | None]] = {}
+        self._handlers: dict[int, Callable[[], object]] = {}
         self._prctl = getattr(ctypes.CDLL(None), "prctl", None)
         self._wakeup = os.pipe()
         os.set_blocking(self._wakeup[1], False)
@@ -80,8 +80,7 @@ class Supervisor:
                 # what it printed during a request before the reply to that request.
                 for fd, _ in poll()[::-1]:
                     if fd in handlers:
-                        handler, child = handlers[fd]
-                        handler(child)
+                        handlers[fd]()
         except (EOFError, ConnectionError):
             pass
         finally:
@@ -97,21 +96,15 @@ class Supervisor:
                 if not os.waitpid(-1, os.WNOHANG)[0]:
                     time.sleep(0.002)
 
-    def _watch(
-        self,
-        fd: int,
-        handler: Callable[[Any], object],
-        child: ModelProcess | None = None,
-        event: int = select.POLLIN,
-    ) -> None:
-        self._handlers[fd] = (handler, child)
+    def _watch(self, fd: int, handler: Callable[[], object], event: int = select.POLLIN) -> None:
+        self._handlers[fd] = handler
         self._poll.register(fd, event)
 
     def _unwatch(self, fd: int) -> None:
         if self._handlers.pop(fd, None):
             self._poll.unregister(fd)
 
-    def _wake(self, _: None) -> None:
+    def _wake(self) -> None:
         if signal.SIGALRM in os.read(self._wakeup[0], READ_SIZE):
             self._beat()
         self._reap()
@@ -122,7 +115,7 @@ class Supervisor:
             self._send_output(child)
         write_all(self._sink, frame(frames.BEAT, 0))
 
-    def _read_host(self, _: None) -> None:
+    def _read_host(self) -> None:
         data = os.read(self._source, READ_SIZE)
         if not data:
             raise EOFError
@@ -135,7 +128,7 @@ class Supervisor:
             elif kind == frames.KILL:
                 child.kill()
             elif not child.outbox.send(whole):
-                self._watch(child.outbox.fd, self._feed, child, select.POLLOUT)
+                self._watch(child.outbox.fd, partial(self._feed, child), select.POLLOUT)
 
     def _feed(self, child: ModelProcess) -> None:
         child.outbox.flush()
@@ -152,7 +145,7 @@ class Supervisor:
         return data
 
     def _read_replies(self, child: ModelProcess) -> bool:
-        # Only whole frames are passed on, so a child that dies in mid-reply leaves the wire sound.
+        # Only whole frames are passed on, so a child that dies in mid-reply corrupts no stream.
         data = self._read(child.replies)
         try:
             replies = child.splitter.feed(data)
@@ -225,8 +218,8 @@ class Supervisor:
         for fd in (its_requests, its_replies, its_output):
             os.close(fd)
         child = self._children[channel] = ModelProcess(channel, pid, requests, replies, output)
-        self._watch(replies, self._read_replies, child)
-        self._watch(output, self._read_output, child)
+        self._watch(replies, partial(self._read_replies, child))
+        self._watch(output, partial(self._read_output, child))
 
     def _run_child(
         self, parent: int, serve: Callable[[], None], output: int, unused: set[int]

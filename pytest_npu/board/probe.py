@@ -24,20 +24,15 @@ def read_files(link: Link, *globs: str, root: bool = False) -> dict[str, str]:
     return {path: text.rstrip("\0\n") for path, _, text in parts}
 
 
-def _by_name(files: dict[str, str]) -> dict[str, str]:
-    return {PurePosixPath(path).name: text[:4096] for path, text in files.items()}
-
-
 def read_info(link: Link, profile: Profile) -> BoardInfo:
     """Read the board's identity from its OS. The agent adds the runtime's versions later."""
-    name2text = _by_name(
-        read_files(
-            link,
-            *("/proc/device-tree/model", "/proc/device-tree/compatible"),
-            *("/sys/devices/soc0/soc_id", "/sys/devices/soc0/revision"),
-            *("/etc/os-release", "/proc/sys/kernel/osrelease"),
-        )
+    files = read_files(
+        link,
+        *("/proc/device-tree/model", "/proc/device-tree/compatible"),
+        *("/sys/devices/soc0/soc_id", "/sys/devices/soc0/revision"),
+        *("/etc/os-release", "/proc/sys/kernel/osrelease"),
     )
+    name2text = {PurePosixPath(path).name: text[:4096] for path, text in files.items()}
     system = re.search(r'^PRETTY_NAME="?([^"\n]*)', name2text.get("os-release", ""), re.MULTILINE)
     kernel = name2text.get("osrelease") or link.run("uname -r").stdout.strip()[:200] or None
     return BoardInfo(

@@ -82,7 +82,7 @@ class ShellLink(Link):
             shell = shell or self.spawn(_SHELL, root=root)
             framed = FramedCommand(command)
             try:
-                status = framed.complete(shell, [os.fsencode(framed.script)], timeout)
+                result = framed.complete(shell, [os.fsencode(framed.script)], timeout)
             except BaseException:
                 end_process(shell)
                 raise
@@ -90,7 +90,7 @@ class ShellLink(Link):
                 self._retire(shell)
             else:
                 self._root2shell[root] = shell
-            return _result(status, framed)
+            return result
 
     def _retire(self, shell: subprocess.Popen[bytes]) -> None:
         """Leave a shell to its background job, whose output must not mix with later commands'."""
@@ -111,10 +111,9 @@ class ShellLink(Link):
         framed = FramedCommand(command, reads_input=True)
         process = self.spawn(framed.script)
         try:
-            status = framed.complete(process, send, timeout, close_input=True, sink=sink)
+            return framed.complete(process, send, timeout, close_input=True, sink=sink)
         finally:
             end_process(process)
-        return _result(status, framed)
 
     def put(self, local: Path, remote: str, *, timeout: float = 600) -> None:
         try:
@@ -176,12 +175,6 @@ def _refuse_nul(command: str) -> None:
 
 def _operand(path: str) -> str:
     return f"./{path}" if path.startswith("-") else path
-
-
-def _result(status: int, framed: FramedCommand) -> CommandResult:
-    return CommandResult(
-        status, framed.stdout.decode(errors="replace"), framed.stderr.decode(errors="replace")
-    )
 
 
 def _drain(descriptor: int) -> None:

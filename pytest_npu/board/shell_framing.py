@@ -12,6 +12,7 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable
 
+from pytest_npu.board.link import CommandResult
 from pytest_npu.errors import BoardError, BoardTimeout, LinkLost
 from pytest_npu.files import MIB
 
@@ -68,8 +69,11 @@ class FramedCommand:
         *,
         close_input: bool = False,
         sink: Callable[[bytes], object] | None = None,
-    ) -> int:
-        """Write ``send`` to the process, and read until the command has ended with a status."""
+    ) -> CommandResult:
+        """Write ``send`` to the process, and read until the command has ended with a status.
+
+        With ``sink``, standard output goes there and not into the result.
+        """
         assert process.stdin and process.stdout and process.stderr
         out = _Stream(self._token, sink or self.stdout.extend)
         err = _Stream(self._token, self.stderr.extend)
@@ -99,7 +103,8 @@ class FramedCommand:
                     selector.unregister(key.fileobj)
                     if close_input:
                         process.stdin.close()
-        return out.status
+        stdout, stderr = self.stdout.decode(errors="replace"), self.stderr.decode(errors="replace")
+        return CommandResult(out.status, stdout, stderr)
 
     def _check(
         self, selector: selectors.BaseSelector, err: _Stream, deadline: float, timeout: float
@@ -116,16 +121,21 @@ class FramedCommand:
 
 def end_process(process: subprocess.Popen[bytes], grace: float = 0.5) -> None:
     """End a process from ``Link.spawn``: by closing its input, then by killing its group."""
-    for pipe in (process.stdin, process.stdout, process.stderr):
+    for pipe in filter(None, (process.stdin, process.stdout, process.stderr)):
         with contextlib.suppress(OSError):
-            if pipe:
-                pipe.close()
+            pipe.close()
+    wait_or_kill(process, grace)
+
+
+def wait_or_kill(process: subprocess.Popen[bytes], grace: float) -> None:
+    """Give a process ``grace`` seconds to end, then kill it and its group."""
     try:
         process.wait(grace)
     except subprocess.TimeoutExpired:
         with contextlib.suppress(OSError):
             os.killpg(process.pid, signal.SIGKILL)
-        with contextlib.suppress(subprocess.TimeoutExpired):
+        with contextlib.suppress(OSError, subprocess.TimeoutExpired):
+            process.kill()
             process.wait(5)
 
 

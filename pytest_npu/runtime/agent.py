@@ -10,12 +10,13 @@ import textwrap
 import time
 import zlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from pytest_npu.agent.codec import pack_value
 from pytest_npu.board.shell import LocalLink
 from pytest_npu.errors import BoardError
 from pytest_npu.files import MIB
+from pytest_npu.model import Model
 from pytest_npu.model.tflite.edit import repair
 from pytest_npu.runtime.tflite import reply_formats
 from pytest_npu.runtime.tflite.interpreter import RemoteInterpreter
@@ -25,9 +26,6 @@ from pytest_npu.runtime.transport.model_channel import DelegateError, ModelChann
 from pytest_npu.runtime.transport.startup import Spawn, restart_request, resume_child, start_agent
 from pytest_npu.runtime.values import Kernels, LoadOptions
 from pytest_npu.text import printable
-
-if TYPE_CHECKING:
-    from pytest_npu.model import Model
 
 _CHUNK = MIB
 _CHUNKS_AHEAD = 4
@@ -64,7 +62,7 @@ class Agent:
         start_timeout: float = 120,
         silence_timeout: float = 10,
     ) -> Self:
-        """``spawn`` runs a shell command on the board, as ``Link.spawn`` does.
+        """Start an agent. ``spawn`` runs a shell command on the board, as ``Link.spawn`` does.
 
         ``first_timeout`` covers whatever may compile: loading, allocating, the first inference.
         A board that sends no heartbeat for ``silence_timeout`` seconds is taken for dead.
@@ -79,7 +77,7 @@ class Agent:
         return self.connection.check()
 
     def open(self, model: Model, options: LoadOptions | None = None) -> RemoteInterpreter:
-        """Load a model in a new process. An error has what that printed as ``output``."""
+        """Load a model in a new process. An error's ``output`` is what the process printed."""
         __tracebackhide__ = True
         options = options or LoadOptions()
         restart = restart_request(options) if options.loader_variables else b""

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import Any, Protocol, Self
 
 import numpy as np
 
 from pytest_npu.errors import UsageError
+from pytest_npu.model import Model
 from pytest_npu.runtime.values import Array, Inference, Kernels, LoadOptions
 from pytest_npu.text import count
-
-if TYPE_CHECKING:
-    from pytest_npu.model import Model
 
 #: Arrays by tensor index, in the subgraph that is run.
 Feed = dict[int, Array]
@@ -101,7 +99,7 @@ def as_feed(model: Model, sample: Any) -> Feed:
     if len(values) != len(graph.inputs):
         takes = count(len(graph.inputs), "input")
         raise UsageError(f"{model.name} takes {takes}, but was given {len(values)}")
-    return dict(zip(graph.inputs, map(np.asarray, values), strict=True))
+    return {index: np.asarray(values[n]) for n, index in enumerate(graph.inputs)}
 
 
 def open_on_host(model: Model, kernels: Kernels = "default") -> Executor:

@@ -37,17 +37,19 @@ def _partitions(nodes: list[list[Any]] | None) -> list[object]:
 
 
 class TfliteBackend:
-    """One loaded model. ``Worker`` uses ``nodes``, ``invoke`` and ``infer``; the host the rest."""
+    """One loaded model.
+
+    ``Worker`` uses ``nodes``, ``invoke`` and ``infer``. The host calls the other methods by name.
+    """
 
     def __init__(self, runtime: Any, content: bytes, options: dict[str, Any]) -> None:
         self._runtime, self._content, self._options = runtime, content, options
-        self._loaded_shapes: dict[int, list[int]] = {}
         self._interpreter = self._build(options["kernels"], {})
         self._outputs = [int(found["index"]) for found in self._interpreter.get_output_details()]
         #: The graph as the delegate left it, which is the reply to ``load``.
         self.nodes = _nodes(self._interpreter)
         self._partitions = _partitions(self.nodes)
-        self._loaded_shapes = self._input_shapes()
+        self._loaded_shapes: dict[int, list[int]] = self._input_shapes()
         #: Whether TFLite may have undone the delegate, and applied it again.
         self._undone = False
         #: How many of the delegate's partitions have gone back to the CPU.

@@ -1,7 +1,7 @@
 """An ``Interpreter`` whose model is in another process, usually on another machine.
 
-Calls go to the board's runtime, so results and errors are the runtime's own. The exception saves
-round trips: an input that is sure to fit is sent with ``invoke()``, whose reply has the outputs.
+Calls go to the board's runtime, so results and errors are the runtime's own. To save round trips,
+an input that is sure to fit is held back and sent with ``invoke()``, whose reply has the outputs.
 """
 
 from __future__ import annotations
@@ -12,10 +12,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
+from pytest_npu.agent.codec import items
+from pytest_npu.model import Model
 from pytest_npu.runtime.executor import Executor, Feed, Partitions, as_feed
 from pytest_npu.runtime.inference_pipeline import FailureHook, InferencePipeline, PendingInference
 from pytest_npu.runtime.tflite import reply_formats
@@ -24,9 +26,6 @@ from pytest_npu.runtime.tflite.tensor_cache import TensorCache
 from pytest_npu.runtime.transport import replies
 from pytest_npu.runtime.transport.model_channel import ModelChannel
 from pytest_npu.runtime.values import Array, Details, Inference, LoadOptions
-
-if TYPE_CHECKING:
-    from pytest_npu.model import Model
 
 T = TypeVar("T")
 
@@ -113,9 +112,7 @@ class RemoteInterpreter(Executor):
     def set_tensor(self, tensor_index: int, value: Any) -> None:
         __tracebackhide__ = True
         array, tensors = np.asarray(value), self._tensors
-        if tensors.fits(tensor_index, array) and not self._channel.closed:
-            tensors.write(int(tensor_index), array)
-        else:
+        if self._channel.closed or not tensors.write(tensor_index, array):
             self._forward("set_tensor", tensor_index, array, check=replies.nothing)
             tensors.overwritten(tensor_index, array)
 
@@ -151,7 +148,7 @@ class RemoteInterpreter(Executor):
         self._variables_were_reset()
 
     def _get_ops_details(self) -> Details:
-        return self._forward("_get_ops_details", check=replies.items)
+        return self._forward("_get_ops_details", check=items)
 
     def _get_full_signature_list(self) -> dict[str, Any]:
         return self._forward("_get_full_signature_list", check=replies.mapping)
@@ -324,9 +321,9 @@ class RemoteInterpreter(Executor):
         """Outputs that the caller may change."""
         __tracebackhide__ = True
         copies = []
-        for index, output in zip(self._graph.outputs, outputs, strict=True):
+        for position, output in enumerate(outputs):
             if output is None:
-                tensor = self._graph.tensors[index]
+                tensor = self._graph.tensors[self._graph.outputs[position]]
                 raise ValueError(f"the runtime cannot read {tensor.name!r} ({tensor.type_name})")
             copies.append(output.copy())
         return copies

@@ -4,14 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from pytest_npu.runtime.transport.replies import (
-    items,
-    mapping,
-    milliseconds,
-    of_type,
-    require,
-    tensor,
-)
+from pytest_npu.agent.codec import items
+from pytest_npu.runtime.transport.replies import mapping, milliseconds, of_type, require, tensor
 from pytest_npu.runtime.values import Array, Details
 
 
@@ -35,12 +29,8 @@ def nodes(value: object) -> Details | None:
 
 def details(value: object) -> Details:
     for found in map(mapping, items(value)):
-        (
-            of_type(int, found["index"]),
-            of_type(str, found["name"]),
-            of_type(tuple, found["quantization"]),
-        )
-        of_type(type, found["dtype"])
+        for key, kind in (("index", int), ("name", str), ("quantization", tuple), ("dtype", type)):
+            of_type(kind, found[key])
         shape = of_type(np.ndarray, found["shape"])
         require(shape.ndim == 1 and shape.dtype.kind == "i" and len(shape) <= 64, "a shape")
     return items(value)

@@ -53,19 +53,20 @@ class TensorCache:
         self.details, self._accepts = {}, {}
         self.forget(keep={})
 
-    def fits(self, index: object, array: Array) -> bool:
-        layout = (array.dtype, array.shape)
-        return isinstance(index, _INDEX) and self._accepts.get(int(index)) == layout
-
     def knows(self, index: object) -> bool:
         return isinstance(index, _INDEX) and index in self.known
 
-    def write(self, index: int, array: Array) -> None:
+    def write(self, index: int, array: Array) -> bool:
+        """Hold an input back for the next request. Return False if the board might refuse it."""
+        if not isinstance(index, _INDEX) or self._accepts.get(index) != (array.dtype, array.shape):
+            return False
+        index = int(index)
         self.unsent[index] = array.copy()
         # The runtime reads a tensor of no dimensions back as a scalar.
         self.known[index] = self.unsent[index] if array.ndim else array[()]
         if index in self._views:
             self._views[index][...] = array
+        return True
 
     def overwritten(self, index: int, array: Array) -> None:
         """Record a tensor that was set on the board, which may have converted it (strings)."""
@@ -80,14 +81,12 @@ class TensorCache:
         if outputs is None:
             self.details.pop("get_output_details", None)
             return
-        for index, output in zip(self._outputs, outputs, strict=True):
+        for n, output in enumerate(outputs):
             # Whether an empty tensor can be read depends on the runtime's version.
             if output is not None and output.size:
-                self.known.setdefault(index, output)
+                self.known.setdefault(self._outputs[n], output)
         # An output's shape can depend on the data.
-        for tensor, output in zip(
-            self.details.get("get_output_details", ()), outputs, strict=False
-        ):
+        for tensor, output in zip(self.details.get("get_output_details", ()), outputs):  # noqa: B905
             if output is None or tuple(tensor["shape"].tolist()) != output.shape:
                 self.details.pop("get_output_details", None)
 

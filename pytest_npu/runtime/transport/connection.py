@@ -9,7 +9,6 @@ from __future__ import annotations
 import itertools
 import os
 import select
-import signal
 import subprocess
 import threading
 import time
@@ -19,6 +18,7 @@ from contextlib import suppress
 
 from pytest_npu.agent import frames
 from pytest_npu.agent.frames import Outbox, Splitter, Transcript, WireError, frame
+from pytest_npu.board.shell_framing import wait_or_kill
 from pytest_npu.errors import LinkLost
 from pytest_npu.findings import describe
 
@@ -42,8 +42,9 @@ class Mailbox:
         self.unanswered = 0
         self.output = Transcript(MAX_OUTPUT)
         self.new_output = Transcript(MAX_OUTPUT)
-        #: How the child ended, in words; empty for a clean exit, ``None`` while it lives.
-        self.exit_reason: str | None = None
+        self.exited = False
+        #: How the child ended, in words. Empty for a clean exit.
+        self.exit_reason = ""
 
     def print(self, data: bytes) -> None:
         self.output.add(data)
@@ -101,7 +102,7 @@ class Connection:
         """Kill its child if that still lives, and ignore whatever more comes from it."""
         with self._lock:
             mailbox = self._mailboxes.pop(number, None)
-            if mailbox and mailbox.exit_reason is None:
+            if mailbox and not mailbox.exited:
                 self.send(frame(frames.KILL, number))
 
     def send(self, data: bytes, mailbox: Mailbox | None = None) -> None:
@@ -232,6 +233,7 @@ class Connection:
                 mailbox.print(whole[frames.HEADER.size :])
             elif kind == frames.EXIT:
                 mailbox.exit_reason = whole[frames.HEADER.size :][:200].decode(errors="replace")
+                mailbox.exited = True
 
     def close(self, patience: float = 3) -> None:
         with self._lock:
@@ -251,14 +253,7 @@ class Connection:
         with suppress(OSError):
             process.stdin.close()
         process.stdout.close()
-        try:
-            process.wait(patience)
-        except subprocess.TimeoutExpired:
-            with suppress(OSError):
-                os.killpg(process.pid, signal.SIGKILL)
-            with suppress(OSError, subprocess.TimeoutExpired):
-                process.kill()
-                process.wait(5)
+        wait_or_kill(process, patience)
         os.set_blocking(self._stderr, False)
         with suppress(OSError):
             self.stderr.add(os.read(self._stderr, frames.READ_SIZE))

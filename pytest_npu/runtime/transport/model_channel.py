@@ -75,7 +75,7 @@ class ModelChannel:
 
     @property
     def closed(self) -> bool:
-        return bool(self._ended or self._connection.lost) or self.mailbox.exit_reason is not None
+        return bool(self._ended or self._connection.lost or self.mailbox.exited)
 
     def send(self, request: bytes) -> None:
         if not self._ended:
@@ -101,9 +101,7 @@ class ModelChannel:
             raise self._ended()
         mailbox = self.mailbox
         try:
-            self._connection.wait(
-                lambda: mailbox.replies or mailbox.exit_reason is not None, timeout
-            )
+            self._connection.wait(lambda: mailbox.replies or mailbox.exited, timeout)
         except LinkLost as lost:
             raise self._end(LinkLost, str(lost)) from None
         except BaseException:
@@ -111,11 +109,7 @@ class ModelChannel:
             self._end(BoardError, f"The model was unloaded: {doing} was interrupted.")
             raise
         if not mailbox.replies:
-            raise (
-                self._timed_out(doing, timeout)
-                if mailbox.exit_reason is None
-                else self._died(doing)
-            )
+            raise self._died(doing) if mailbox.exited else self._timed_out(doing, timeout)
         try:
             head, arrays = unpack(mailbox.replies.popleft())
             if head == ["outputs"]:
@@ -144,7 +138,7 @@ class ModelChannel:
         return self._end(RuntimeCrash, f"The runtime {exit_reason} during {doing}.", finding)
 
     def _timed_out(self, doing: str, timeout: float) -> BoardError:
-        self._kill()
+        self._stop(frames.KILL, _KILL_SECONDS)
         finding = Finding(
             "npu-timeout",
             "error",
@@ -154,11 +148,14 @@ class ModelChannel:
         )
         return self._end(BoardTimeout, f"No answer after {timeout:g} s of {doing}.", finding)
 
-    def _kill(self) -> None:
-        """Kill the process, then wait briefly for its last output and for it to free the NPU."""
-        self._connection.send(frame(frames.KILL, self.number))
+    def _stop(self, how: int, seconds: float) -> None:
+        """Send ``CLOSE`` or ``KILL``, and wait for the process's last output and its exit.
+
+        Until it has exited, it may still hold the NPU.
+        """
+        self._connection.send(frame(how, self.number))
         with suppress(LinkLost):
-            self._connection.wait(lambda: self.mailbox.exit_reason is not None, _KILL_SECONDS)
+            self._connection.wait(lambda: self.mailbox.exited, seconds)
 
     def _end(self, kind: type[BoardError], headline: str, *findings: Finding) -> BoardError:
         rows = [("model", self._model_name), ("output", last_lines(self.mailbox.output.read()))]
@@ -174,16 +171,12 @@ class ModelChannel:
             return
         mailbox = self.mailbox
         try:
-            if not mailbox.unanswered and mailbox.exit_reason is None:
-                self._connection.send(frame(frames.CLOSE, self.number))
-                with suppress(LinkLost):
-                    self._connection.wait(lambda: mailbox.exit_reason is not None, _CLOSE_SECONDS)
-                if mailbox.exit_reason:
-                    mailbox.print(
-                        f"\nWhile unloading, the runtime {mailbox.exit_reason}.\n".encode()
-                    )
-            if mailbox.exit_reason is None:
-                self._kill()
+            if not mailbox.unanswered and not mailbox.exited:
+                self._stop(frames.CLOSE, _CLOSE_SECONDS)
+                if reason := mailbox.exit_reason:
+                    mailbox.print(f"\nWhile unloading, the runtime {reason}.\n".encode())
+            if not mailbox.exited:
+                self._stop(frames.KILL, _KILL_SECONDS)
         finally:
             message = printable(f"The interpreter of {self._model_name} is closed.")
             self._ended = lambda: ModelClosed(message)

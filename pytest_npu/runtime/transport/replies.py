@@ -1,15 +1,16 @@
 """Checks that a reply has the form that was asked for. Any exception here rejects the board.
 
-Nothing is iterated before it is known to be a list: an array of no bytes can have 2**31 rows.
+Nothing is iterated before ``items`` has shown it to be a list.
 """
 
 from __future__ import annotations
 
 import math
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
 
+from pytest_npu.agent.codec import items
 from pytest_npu.runtime.values import Array
 
 T = TypeVar("T")
@@ -30,18 +31,15 @@ def nothing(value: object) -> None:
     require(value is None, "nothing")
 
 
-def items(value: object) -> list[Any]:
-    return of_type(list, value)
-
-
 def mapping(value: object) -> dict[Any, Any]:
     return of_type(dict, value)
 
 
 def tensor(value: object) -> Array:
     # For a tensor of no dimensions the runtime gives a numpy scalar.
-    require(isinstance(value, np.ndarray | np.generic), "a tensor")
-    return cast("Array", value)
+    if not isinstance(value, (np.ndarray, np.generic)):
+        raise ValueError("expected a tensor")
+    return value  # type: ignore[return-value]
 
 
 def error(value: object) -> tuple[list[str], str]:
