@@ -60,14 +60,10 @@ def _steps(
             yield _nothing_to_run(board, lack)
             return
         npu.observe().require_npu()
-        note = (
-            _conversion_note(board)
-            if converted and (wanted or (wanted is None and not model))
-            else ()
-        )
-        yield Step(
-            "delegation", npu.delegation.summary, note, caveats=tuple(npu.delegation.caveats)
-        )
+        only_converted = converted and (wanted or (wanted is None and not model))
+        note = _conversion_note(board) if only_converted else ()
+        delegation = npu.delegation
+        yield Step("delegation", delegation.summary, note, caveats=tuple(delegation.caveats))
         yield (ran := _inference(board, npu))
         if ran.status != "failed":
             yield _parity(npu)
@@ -76,7 +72,10 @@ def _steps(
 def _load_our_own(
     board: Board, needs_conversion: bool | None, scratch: Path
 ) -> tuple[NpuModel, str]:
-    """The best model to be had, and what is wrong with the converter if that was of no use."""
+    """Load the built-in model, converted if need be, or else one that came with the board.
+
+    The text says why the converter could not be used, and is empty if it could or was not needed.
+    """
     model, source, lack = None, None, ""
     if needs_conversion is None:
         plain = board.load(probe_model(), convert=False)
@@ -94,7 +93,10 @@ def _load_our_own(
 
 
 def _beyond_the_graph(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """What a log adds to the graph's word on delegation. Only proof fails a step."""
+    """The log's findings, except those on delegation, which is read from the graph instead.
+
+    A finding that is not proof becomes a warning, so that it does not fail the step.
+    """
     return tuple(
         finding if is_proof(finding) else replace(finding, severity="warning")
         for finding in findings

@@ -87,7 +87,7 @@ class Examination:
 
     @property
     def healthy(self) -> bool:
-        """Whether a lab may go on using the board. Wanting converted models is no defect."""
+        """Whether a lab may go on using the board. Needing converted models is no defect."""
         errors = {finding.id for finding in self.findings if finding.severity == "error"}
         return not errors or errors - {"cpu-fallback"} == {"model-not-converted"}
 

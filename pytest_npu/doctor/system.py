@@ -97,7 +97,7 @@ def _device(board: Board) -> Step:
         remedy = "check that the device tree enables the NPU, and that its driver is loaded"
         return _bad("device-unavailable", f"there is no {profile.device}", remedy)
     listing = f"{profile.device} ({words[0]} {words[2]}:{words[3]})"
-    # Root passes the test whatever the mode, so a node that nobody may open is told by that.
+    # Root passes -r and -w whatever the mode, so the mode itself is checked too.
     if words[-1] == "ok" and "rw" in words[0]:
         return _ok(listing)
     remedy = "log in as root, join the device's group, or add a udev rule for it"
@@ -166,7 +166,7 @@ def _kernel_log(board: Board) -> Step:
     return _ok(detail, *earlier.as_warnings())
 
 
-#: With one of these wrong, running a model would show nothing more.
+#: If one of these steps fails, no model is run, since that would show nothing more.
 NEEDED: dict[str, Callable[[Board], Step]] = {
     "link": _link,
     "SoC": _soc,

@@ -81,7 +81,7 @@ class PlaceLease:
 Claim = HostLock | PlaceLease
 
 
-class Reservations:
+class Reservations(contextlib.AbstractContextManager["Reservations"]):
     """This process's reservations, which keep its turn while it waits."""
 
     def __init__(self, coordinator: Coordinator) -> None:
@@ -116,9 +116,6 @@ class Reservations:
                 guard, self._guard = self._guard, None
                 return PlaceLease(coordinator, place, coordinator.holder, guard=guard)
         return None
-
-    def __enter__(self) -> Reservations:
-        return self
 
     def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
         with contextlib.suppress(LabError):

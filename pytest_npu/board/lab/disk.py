@@ -125,15 +125,13 @@ def _partitions(stream: _Stream) -> Iterator[tuple[int, int]]:
         if not pending:
             return
         start, size, kind = heapq.heappop(pending)
-        inner = _dos_entries(stream.read(start, SECTOR)) if kind in _EXTENDED else []
         if kind in _EXTENDED:
             extended = extended or start
+            for inner, offset, length in _dos_entries(stream.read(start, SECTOR)):
+                # A logical partition counts from its own table, and the next table from the first.
+                base = extended if inner in _EXTENDED else start
+                heapq.heappush(pending, (base + offset, length, inner))
         yield start, size
-        for kind, offset, size in inner:
-            # A logical partition counts from its own table, and the next table from the first.
-            heapq.heappush(
-                pending, ((extended if kind in _EXTENDED else start) + offset, size, kind)
-            )
 
 
 def _dos_entries(sector: bytes) -> list[tuple[int, int, int]]:

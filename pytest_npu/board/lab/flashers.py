@@ -1,4 +1,4 @@
-"""The ways to write an image. Making a flasher checks all that can be, and touches no board."""
+"""The ways to write an image. Making a flasher checks its settings, and touches no board."""
 
 from __future__ import annotations
 
@@ -77,6 +77,9 @@ class Flasher(ABC):
 
     def flash_host(self, resource: object = None) -> FlashHost:
         return FlashHost(self.wiring.name, self.strategy.say, resource)
+
+    def failure(self, cause: str, remedy: str = "", seen: str = "") -> LabError:
+        return failure(f"{self.wiring.name} was not flashed.", "flash-failed", cause, remedy, seen)
 
     def tool(self, *names: str) -> str:
         """The program that the environment's ``tools`` give for one of these names."""
@@ -175,8 +178,7 @@ class SdCard(Flasher):
                 storage.storage.poll()
         if size < (needed := self.image.contents.size):
             small = f"the SD card has {size // MIB} MiB, and the image {needed // MIB} MiB"
-            cause = small if size else "the multiplexer shows no SD card"
-            raise failure(f"{self.wiring.name} was not flashed.", "flash-failed", cause)
+            raise self.failure(small if size else "the multiplexer shows no SD card")
 
 
 class Uuu(Flasher):
@@ -196,9 +198,7 @@ class Uuu(Flasher):
         self._enter_download()
         ids = f"0x{loader.vendor_id or 0:04x}", f"0x{loader.model_id or 0:04x}"
         if "0x1fc9" in known and loader.model_id and not re.search(r"\s+".join(ids), known):
-            raise failure(
-                f"{self.wiring.name} was not flashed.",
-                "flash-failed",
+            raise self.failure(
                 f"this uuu does not know the USB device {':'.join(ids)}",
                 "install a newer uuu, and name it under `tools` in the labgrid environment",
             )
@@ -221,9 +221,7 @@ class Uuu(Flasher):
         try:
             self.wiring.target.await_resources([self.wiring.loader], timeout=float(_USB_SECONDS))
         except Exception as error:
-            raise failure(
-                f"{self.wiring.name} was not flashed.",
-                "flash-failed",
+            raise self.failure(
                 f"the board did not appear on USB for a download in {_USB_SECONDS} s",
                 "check the USB cable, the boot pins and the IMXUSBLoader's match",
                 reason(error),

@@ -58,7 +58,7 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
         if not self.own:
             super().__init__(target, None)
         self.profile, self.say, self._confirm = request.profile, request.say, confirm
-        self._declared_uboot = next((d for d in target.drivers if isinstance(d, UBootDriver)), None)
+        self._declared_uboot = next(iter(self.wiring.drivers(UBootDriver)), None)
         self._uboot = self._declared_uboot
         self.login = Login(self.wiring, request)
         self.status = Status.unknown
@@ -223,9 +223,9 @@ class NpuStrategy(Strategy):  # type: ignore[misc]
         return self.link
 
     def _reach_linux(self, before: Status) -> None:
-        if before in (Status.linux, Status.npu) or (
-            before is Status.unknown and self._use_running()
-        ):
+        if before in (Status.linux, Status.npu):
+            return
+        if before is Status.unknown and self._use_running():
             return
         if before is Status.bootloader:
             # What was typed at the prompt holds for this boot only.
