@@ -118,7 +118,9 @@ def test_a_converted_model_that_the_bsp_ships(board_of, tmp_path):
         found = examine(without_converter(board))
         assert found.verdict == "The NPU runs a model, but its results were not checked."
         (tmp_path / "net.tflite").write_bytes(probe_model().data)
-        assert examine(board).verdict.startswith("The NPU works")
+        found = examine(board)
+        assert found.verdict == "The NPU ran a model and passed, with caveats."
+        assert found.to_record()["caveats"] == ["outputs only: no converter for the inner tensors"]
 
 
 @pytest.mark.parametrize("stack", ["generic", "teflon"])
@@ -141,7 +143,8 @@ def test_nothing_is_left_on_the_board(board_of):
     listing = "find /tmp/ /etc /lib/firmware /usr/lib /root -type f -exec cksum {} + | sort"
     before = board.link.run(listing).stdout
     assert examine(board).healthy
-    assert (board.link.run(listing).stdout, board.interpreters) == (before, [])
+    assert board.link.run(listing).stdout == before
+    assert {model.released for model in board._models} == {True}
 
 
 @pytest.mark.parametrize(
