@@ -18,7 +18,7 @@ from pytest_npu.errors import ModelError, UsageError
 from pytest_npu.files import MIB, decode, read_bytes, write_atomically
 from pytest_npu.model import Model
 from pytest_npu.report.wording import one_line
-from pytest_npu.stacks.registry import compiler_of
+from pytest_npu.stacks import compiler_of
 from pytest_npu.text import count
 
 _NOT_SEARCHED = {"node_modules", "site-packages", "__pycache__"}

@@ -78,10 +78,11 @@ def plan_for_npu(
     ran = given
     original = resolve_source(given, None if source is None else read_model(device, source))
     rows, log = [("model", given.name)], ""
+    caveats: tuple[str, ...] = ()
     wanted = device.settings.convert if convert is None else convert
     if wanted and stack.converter and not compiler_of(given):
         conversion = convert_for(device, given)
-        ran, log = conversion.model, conversion.log
+        ran, log, caveats = conversion.model, conversion.log, conversion.caveats
         rows.append(("ran", f"{ran.name}, from {conversion.tool} {conversion.version or ''}"))
     elif original and compiler_of(given):
         stack.install(device.link, given, original)
@@ -91,14 +92,14 @@ def plan_for_npu(
         **profile.delegate_options,
         **_mapping("delegate_options", delegate_options),
     }
-    cached, caveats = with_own_cache(device.runtime_link, ran, layered)
+    cached, cache_caveats = with_own_cache(device.runtime_link, ran, layered)
     options = LoadOptions(
         profile.delegate,
         cached,
         {**stack.environment(profile), **profile.env, **_mapping("env", env)},
         num_threads,
     )
-    plan = Plan(given, ran, options, tuple(rows), original, log, caveats=tuple(caveats))
+    plan = Plan(given, ran, options, tuple(rows), original, log, caveats=(*caveats, *cache_caveats))
     return replace(plan, hints=check_before_loading(device, plan))
 
 

@@ -21,7 +21,7 @@ from pytest_npu.diagnosis import diagnose
 from pytest_npu.errors import BoardError, CheckFailed, NpuError
 from pytest_npu.model import Model
 from pytest_npu.runtime import Inference, RemoteInterpreter
-from pytest_npu.runtime.values import Details
+from pytest_npu.runtime.executor import Partitions
 from pytest_npu.session.loaded_model import LoadedModel
 from pytest_npu.session.loading import convert_copy
 from pytest_npu.session.log import TestLog
@@ -52,7 +52,7 @@ class NpuModel(LoadedModel):
                 device.stack,
                 device.profile,
                 device.info,
-                nodes=remote.nodes,
+                placements=None if remote.placement is None else {0: remote.placement},
                 output=remote.output,
                 probe=self._probe,
                 converter_log=plan.converter_log,
@@ -62,10 +62,10 @@ class NpuModel(LoadedModel):
             raise
         self.observe()
 
-    def _probe(self, model: Model) -> Details | None:
+    def _probe(self, model: Model) -> Partitions | None:
         try:
             with self.open(model, self.plan.options, allocate=False) as remote:
-                return remote.nodes
+                return remote.placement
         except BoardError:
             if self.device.trouble:
                 raise

@@ -1,4 +1,4 @@
-"""The base class of an NPU stack. Every method has a default that claims to know nothing."""
+"""The base class of an NPU stack, whose defaults all mean "not known", and finding a stack."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ import shlex
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pytest_npu.findings import Finding
 from pytest_npu.stacks.kernel import interrupt_counts
+from pytest_npu.stacks.registry import load_stack, stack_names
 
 if TYPE_CHECKING:
     from pytest_npu.board.info import BoardInfo
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Compiler:
-    """What a converted file says about its making. ``None`` means that it does not say."""
+    """What a converted file says about its converter. ``None`` means that it does not say."""
 
     stack: str
     name: str
@@ -54,7 +55,7 @@ class Converter:
     programs: tuple[str, ...]
     #: A Python module that runs it, for when no such program is on PATH.
     module: str | None = None
-    #: What it adds to a file's stem by custom, such as ``_vela``.
+    #: What it usually adds to a file's stem, such as ``_vela``.
     suffix: str
 
     def arguments(self, source: Path, output: Path, profile: Profile) -> list[str]:
@@ -71,6 +72,13 @@ class Converter:
     def reasons(self, log: str) -> dict[str, str]:
         """Why it left operators on the CPU, by the name of each one's output tensor."""
         return {}
+
+    def retry(self, output: Model, profile: Profile) -> tuple[Sequence[str], str] | None:
+        """If ``output`` has a defect that more arguments avoid: those, and a caveat to report.
+
+        The model is then converted again with them, so return ``None`` if the profile has them.
+        """
+        return None
 
     def command_line(self, model: Model, profile: Profile) -> str:
         """The command that a user would type to convert ``model``."""
@@ -120,7 +128,10 @@ class Stack:
         return op.inputs, op.outputs
 
     def why_on_cpu(self, graph: Subgraph, op: Operator, *, converted: bool) -> str | None:
-        """A stated limit that ``op`` breaks; ``converted`` if the host's converter chose."""
+        """The documented limit that ``op`` breaks, if any.
+
+        ``converted`` is true if the converter left it on the CPU, and false if the delegate did.
+        """
         return None
 
     def environment(self, profile: Profile) -> dict[str, str]:
@@ -139,7 +150,7 @@ class Stack:
         """Put on the board whatever the delegate needs beside a converted model."""
 
     def check_silicon(self, info: BoardInfo) -> list[Finding]:
-        """What is known against this revision of the SoC."""
+        """Known problems of this revision of the SoC."""
         return []
 
     def check_board(self, link: Link, profile: Profile, env: Mapping[str, str]) -> list[Finding]:
@@ -148,8 +159,6 @@ class Stack:
 
     def check_model(self, model: Model, profile: Profile, info: BoardInfo | None) -> list[Finding]:
         """Compare a model with a board before loading it. An error stops the test."""
-        from pytest_npu.stacks.registry import compiler_of
-
         compiler = compiler_of(model)
         if compiler is None:
             return self._check_plain(model, profile, info)
@@ -190,7 +199,7 @@ class Stack:
     ) -> list[str]:
         """What the kernel shows of the NPU's work. None of it is ever required.
 
-        Pass whatever an idle NPU would show as well through ``kernel.only_awake``.
+        Mark a line with ``kernel.only_awake`` if an NPU that ran no job would show it too.
         """
         return [
             f"{name}: +{after[name] - value}"
@@ -212,3 +221,23 @@ class Stack:
             remedy = self.converter.command_line(model, profile) if self.converter else ""
             return [Finding("model-not-converted", "warning", cause, remedy)]
         return []
+
+
+@cache
+def get_stack(name: str) -> Stack:
+    """The stack that a profile's ``stack`` key names."""
+    return load_stack(name, Stack)
+
+
+def all_stacks() -> tuple[Stack, ...]:
+    """Every stack, the built-in ones first."""
+    return tuple(get_stack(name) for name in stack_names())
+
+
+def compiler_of(model: Model) -> Compiler | None:
+    """The converter that wrote ``model``, or ``None`` for a plain model."""
+    custom = {op.name for graph in model.subgraphs for op in graph.operators if op.is_custom}
+    for stack in all_stacks() if custom else ():
+        if stack.custom_op in custom:
+            return stack.compiler(model)
+    return None

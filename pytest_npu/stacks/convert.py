@@ -6,7 +6,6 @@ import contextlib
 import hashlib
 import importlib.util
 import json
-import logging
 import os
 import re
 import shlex
@@ -15,50 +14,48 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import cache, partial
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import FileLock
-
+from pytest_npu.cache import HostCache
 from pytest_npu.errors import ConverterError, ModelError
-from pytest_npu.files import MIB, cache_dir, decode, write_atomically
+from pytest_npu.files import MIB, decode
 from pytest_npu.findings import Finding, describe
 from pytest_npu.model import Model
-from pytest_npu.stacks.base import Converter, Stack
-from pytest_npu.stacks.registry import compiler_of
+from pytest_npu.stacks.base import Converter, Stack, compiler_of
 
 if TYPE_CHECKING:
     from pytest_npu.board.info import BoardInfo
     from pytest_npu.board.profile import Profile
 
 TIMEOUT_SECONDS = 1800
-CACHE_BYTES = 2048 * MIB
-_CACHE_VERSION = 1
+_CACHE = HostCache("converted", 2048 * MIB)
 _LOG_BYTES = 4 * MIB
 _MODULE = "python:"
-
-_log = logging.getLogger(__name__)
 
 Program = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
 class Conversion:
+    """A converted model, and the name and version of the tool that made it."""
+
     model: Model
     tool: str
     version: str | None
     #: All that the converter printed.
     log: str
+    caveats: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class _Tool:
     name: str
     command: tuple[str, ...]
-    #: The program's file, with its size and time: a tool that was replaced is another tool.
+    #: The program's file, with its size and time, so that a replaced program is identified anew.
     file: Path
     stamp: tuple[int, int]
 
@@ -85,39 +82,23 @@ def convert(
     # A flag may name a file of settings, whose content matters as much as the flag.
     named = (Path(flag.rpartition("=")[2]) for flag in profile.converter.args)
     settings = [_digest(path) for path in named if os.path.isfile(path)]
-    key = json.dumps([_CACHE_VERSION, model.sha256, banner, digest, flags, settings])
+    key = json.dumps([model.sha256, banner, digest, flags, settings])
     stem = re.sub(r"[^\w.-]+", "_", Path(model.name).stem).strip("_.-")[:60] or "model"
     name = f"{stem}{converter.suffix}.tflite"
-    run = cache(partial(_run, tool, converter, model, profile, remedy))
-    try:
-        converted, log = _through_cache(key, name, run)
-    except OSError as error:
-        # The cache only saves time, so a conversion that it cannot keep is still used.
-        _log.warning("%s is not cached: %s. PYTEST_NPU_CACHE moves the cache.", name, error)
-        data, log = run()
-        converted = Model.load(data, name)
+    with _CACHE.lock(key):
+        found = _CACHE.get(key)
+        data, log = found[:2] if found else _run(tool, converter, model, profile, remedy)
+        path = found.path if found and found.path.name == name else _CACHE.put(key, data, name, log)
+    converted = replace(Model.load(data, str(path or name)), path=path and path.absolute())
+    if retry := converter.retry(converted, profile):
+        more, caveat = retry
+        spec = profile.converter.model_copy(update={"args": (*profile.converter.args, *more)})
+        # If that fails too, the first result is used, and ``check_model`` names its defect.
+        with contextlib.suppress(ConverterError):
+            retried = profile.model_copy(update={"converter": spec})
+            return replace(convert(model, stack, retried, info, program), caveats=(caveat,))
     version = re.search(r"\d+\.\d+[\w.+-]*", banner)
     return Conversion(converted, tool.name, version.group() if version else None, log)
-
-
-def _through_cache(key: str, name: str, run: Callable[[], tuple[bytes, str]]) -> tuple[Model, str]:
-    folder = cache_dir("converted") / hashlib.sha256(key.encode()).hexdigest()[:20]
-    path = folder / name
-    with _lock(folder):
-        found = _cached(folder)
-        data, log = found or run()
-        if not found:
-            shutil.rmtree(folder, ignore_errors=True)
-        if not path.exists() or path.read_bytes() != data:
-            write_atomically(path, data)
-        if not found:
-            entry = {"file": name, "sha256": _digest(path), "log": log}
-            write_atomically(folder / "entry.json", json.dumps(entry).encode())
-        os.utime(folder)
-        converted = Model.load(path)
-    if not found:
-        _prune(keep=folder)
-    return converted, log
 
 
 def _failure(model: Model, cause: str, remedy: str, log: str = "") -> ConverterError:
@@ -222,34 +203,3 @@ def _run(
             except ModelError as error:
                 problem = f"wrote a file that cannot be used: {error}"
     raise _failure(model, f"{tool.name} {problem}", remedy, f"$ {shlex.join(command)}\n{log}")
-
-
-def _lock(folder: Path, timeout: float = -1) -> FileLock:
-    # Locks outlive their entries, so entries share a bounded set of them.
-    return FileLock(folder.with_name(f"{folder.name[:2]}.lock"), timeout=timeout)
-
-
-def _cached(folder: Path) -> tuple[bytes, str] | None:
-    try:
-        entry = json.loads((folder / "entry.json").read_bytes())
-        data = (folder / entry["file"]).read_bytes()
-        if hashlib.sha256(data).hexdigest() == entry["sha256"]:
-            return data, str(entry["log"])
-    except (OSError, ValueError, KeyError, TypeError):
-        pass
-    return None
-
-
-def _prune(keep: Path) -> None:
-    """Drop the entries that were used longest ago, down to the cache's limit."""
-    entries = []
-    for folder in keep.parent.glob("*/"):
-        with contextlib.suppress(OSError):
-            size = sum(file.stat().st_size for file in folder.iterdir())
-            entries.append((folder.stat().st_mtime, size, folder))
-    total = 0
-    for _, size, folder in sorted(entries, reverse=True):
-        total += size
-        if total > CACHE_BYTES and folder != keep:
-            with contextlib.suppress(OSError), _lock(folder, timeout=0):
-                shutil.rmtree(folder)

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
-from typing import TYPE_CHECKING
+from typing import TypeVar
 
 from pytest_npu.errors import UsageError
-from pytest_npu.stacks.base import Compiler, Stack
 from pytest_npu.text import suggest
 
-if TYPE_CHECKING:
-    from pytest_npu.model import Model
+S = TypeVar("S")
 
 GROUP = "pytest_npu.stacks"
 
@@ -38,9 +36,8 @@ def stack_names() -> list[str]:
     return list(_entries())
 
 
-@cache
-def get_stack(name: str) -> Stack:
-    """The stack that a profile's ``stack`` key names."""
+def load_stack(name: str, base: type[S]) -> S:
+    """Import the stack of that name, and check that it is an instance of ``base``."""
     entries = _entries()
     if name not in entries:
         raise UsageError(
@@ -53,20 +50,6 @@ def get_stack(name: str) -> Stack:
         stack = loaded() if isinstance(loaded, type) else loaded
     except Exception as error:
         raise UsageError(f"{where} cannot be loaded: {type(error).__name__}: {error}") from error
-    if not isinstance(stack, Stack) or getattr(stack, "name", None) != name:
+    if not isinstance(stack, base) or getattr(stack, "name", None) != name:
         raise UsageError(f"{where} must be a pytest_npu.stacks.Stack whose name is {name!r}")
     return stack
-
-
-def all_stacks() -> tuple[Stack, ...]:
-    """Every stack, the built-in ones first."""
-    return tuple(get_stack(name) for name in _entries())
-
-
-def compiler_of(model: Model) -> Compiler | None:
-    """The converter that wrote ``model``, or ``None`` for a plain model."""
-    custom = {op.name for graph in model.subgraphs for op in graph.operators if op.is_custom}
-    for stack in all_stacks() if custom else ():
-        if stack.custom_op in custom:
-            return stack.compiler(model)
-    return None

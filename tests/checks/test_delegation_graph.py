@@ -97,6 +97,15 @@ def test_a_loops_body_is_inspected_on_its_own(public_model):
     assert "control flow" in found.cpu_ops[0].reason
 
 
+def test_placements_may_be_given_for_every_subgraph(public_model):
+    model = Model.load(public_model("multi_subgraphs_while"))
+    bodies = {graph.index: [range(len(graph.operators))] for graph in model.subgraphs[1:]}
+    found = measured(model, placements={0: [], **bodies}, probe=pytest.fail)
+    assert (found.npu_ops, found.total_ops, found.partitions) == (4, 5, 2)
+    assert measured(model, placements={0: []}).ratio is None
+    assert measured(CHAIN, placements={0: [[]]}).uses_npu is False
+
+
 def test_a_delegated_loop_takes_its_body_along(public_model):
     model = Model.load(public_model("multi_subgraphs_while"))
     found = measured(model, nodes=everything(model), probe=pytest.fail)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fixtures.sketch import measured, sketch
+from pytest_npu import cache
 from pytest_npu.board.catalog import load_profile
 from pytest_npu.board.info import BoardInfo
 from pytest_npu.board.profile import ConverterSpec
@@ -85,9 +86,9 @@ def no_space(*arguments, **options):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-@pytest.mark.parametrize("step", ["cache_dir", "_lock", "write_atomically"])
+@pytest.mark.parametrize("step", ["cache_dir", "write_atomically"])
 def test_a_full_cache_disk_loses_nothing(install, tmp_path, monkeypatch, caplog, step):
-    monkeypatch.setattr(converting, step, no_space)
+    monkeypatch.setattr(cache, step, no_space)
     done = convert(PLAIN, NEUTRON, IMX95, None, install())
     assert (done.model.data, done.model.name) == (CONVERTED.data, "my_net_neutron.tflite")
     assert calls(tmp_path) == 1
@@ -110,7 +111,7 @@ def test_workers_that_ask_at_once_convert_once(install, tmp_path):
 
 
 def test_the_cache_is_bounded(install, monkeypatch):
-    monkeypatch.setattr(converting, "CACHE_BYTES", 1)
+    monkeypatch.setattr(converting, "_CACHE", cache.HostCache("converted", 1))
     program = install()
     old, new = (convert(m, NEUTRON, IMX95, None, program) for m in (PLAIN, sketch("y = ABS(x)")))
     assert (old.model.path.exists(), new.model.path.exists()) == (False, True)
@@ -175,6 +176,25 @@ def test_real_vela(public_model, name, left, total, args):
     assert (found.npu_ops, found.total_ops) == ({64: 63, 15: 13}[total], total)
     assert found.cpu_ops[0].name == left
     assert "Vela: " in found.cpu_ops[0].reason
+
+
+@pytest.mark.parametrize(
+    ("args", "legacy_works", "runs", "sound"),
+    [((), True, 2, True), ((), False, 2, False), (("--debug-force-regor",), True, 1, False)],
+)
+def test_vela_is_run_again_if_it_misplaces_the_initialization(
+    install, tmp_path, args, legacy_works, runs, sound
+):
+    good = sketch("= CALL_ONCE(); a = READ_VARIABLE(h); y = VELA(a)").data
+    bad = sketch("a = READ_VARIABLE(h); = CALL_ONCE(); y = VELA(a)").data
+    (tmp_path / "default").write_bytes(bad)
+    (tmp_path / "legacy").write_bytes(good if legacy_works else b"")
+    choose = 'case "$*" in *force-legacy-core*) core=legacy;; *) core=default;; esac'
+    program = install("vela", body=f'{choose}; cp {tmp_path}/$core "$3/model_vela.tflite"')
+    profile = with_args(load_profile("imx93-evk"), *args)
+    done = convert(PLAIN, get_stack("ethos-u"), profile, None, program)
+    assert (done.model.data, calls(tmp_path)) == (good if sound else bad, runs)
+    assert ["legacy core" in caveat for caveat in done.caveats] == [True] * sound
 
 
 def test_the_profile_overrides_velas_settings(tmp_path):

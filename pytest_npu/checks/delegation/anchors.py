@@ -6,18 +6,15 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from pytest_npu.model import Operator, Subgraph, Tensor
+from pytest_npu.model import Operator, Subgraph, Tensor, Trait
 
-#: Operators that change a tensor's shape and none of its bytes.
-RESHAPES = frozenset({"RESHAPE", "SQUEEZE", "EXPAND_DIMS"})
 #: What converters put around a compiled node to pad, trim, lay out or retype its tensors.
-GLUE = RESHAPES | {"PAD", "PADV2", "SLICE", "STRIDED_SLICE", "TRANSPOSE", "QUANTIZE"}
+GLUE = Trait.RESHAPES | Trait.PADS | Trait.SLICES | Trait.TRANSPOSES | Trait.QUANTIZES
 _SUFFIX = re.compile(r"(/pad|/slice|_int8|_uint8|_npu|_cpu)$")
-_TRIMS = ("SLICE", "STRIDED_SLICE")
 
 
 class Misfit(Exception):
-    """The source is not the one that the file was made from. The text says how that shows."""
+    """The source is not the one that the file was made from. The message says how they differ."""
 
 
 def show(tensor: Tensor) -> str:
@@ -52,14 +49,17 @@ def _padded(tensor: Tensor, original: Tensor) -> bool:
 
 
 class Anchors:
-    """Pairs by name first, and from there along the operators that the converter left alone."""
+    """The tensors and operators that a converted subgraph shares with its source.
+
+    Tensors are paired by name first, and from there along the operators that were not compiled.
+    """
 
     def __init__(self, graph: Subgraph, source: Subgraph, compiled: Iterable[int]) -> None:
         self.graph, self.source = graph, source
         self.compiled = set(compiled)
         #: Both map an index in the converted subgraph to one in the source.
         self.tensors: dict[int, int] = {}
-        self.twins: dict[int, int] = {}
+        self.operators: dict[int, int] = {}
         #: The converted tensors that were found by their name.
         self.named: set[int] = set()
         self._taken: set[int] = set()
@@ -73,7 +73,7 @@ class Anchors:
             self._pair_by_input(op)
 
     def pair(self, op: Operator, original: Operator) -> None:
-        self.twins[op.index] = original.index
+        self.operators[op.index] = original.index
         self._taken.add(original.index)
         sides = ((op.inputs, original.inputs), (op.outputs, original.outputs))
         for mine, theirs in (pair for side in sides for pair in zip(*side, strict=False)):
@@ -95,8 +95,7 @@ class Anchors:
         for position, (index, match) in enumerate(zip(mine, found, strict=True)):
             tensor = self.graph.tensors[index]
             original = match or next(spare, self.source.tensors[theirs[position]])
-            marked = tensor.name.endswith("/pad")
-            if not _fits(tensor, original) and not (marked and _padded(tensor, original)):
+            if not _fits(tensor, original) and not (tensor.is_padded and _padded(tensor, original)):
                 raise Misfit(f"the model's {side} is {show(tensor)}, the source's {show(original)}")
             self.tensors[index] = original.index
             if match:
@@ -124,14 +123,14 @@ class Anchors:
                     self.named.add(index)
                 elif original and self._is_trimmed(tensor, original):
                     self.named.add(index)
-                elif original and original.name == tensor.name and op.name not in GLUE:
+                elif original and original.name == tensor.name and not op.has(GLUE):
                     raise Misfit(f"the model has {show(tensor)}, the source {show(original)}")
 
     def _is_trimmed(self, tensor: Tensor, original: Tensor) -> bool:
-        """Whether it is ``original`` with padding, which goes no further than the NPU."""
+        """Whether it is ``original`` with padding that is sliced off before the CPU uses it."""
         readers = self.graph.consumers(tensor.index)
-        inside = all(op.name in _TRIMS or op.index in self.compiled for op in readers)
-        trimmed = any(op.name in _TRIMS for op in readers) or tensor.name != original.name
+        inside = all(op.has(Trait.SLICES) or op.index in self.compiled for op in readers)
+        trimmed = any(op.has(Trait.SLICES) for op in readers) or tensor.name != original.name
         return _padded(tensor, original) and inside and trimmed
 
     def _pair_by_output(self, op: Operator) -> None:
@@ -143,7 +142,7 @@ class Anchors:
 
     def _pair_by_input(self, op: Operator) -> None:
         known = [self.tensors[index] for index in op.inputs if index in self.tensors]
-        if op.index in self.twins or not known or any(n in self.tensors for n in op.outputs):
+        if op.index in self.operators or not known or any(n in self.tensors for n in op.outputs):
             return
         like = [
             original

@@ -59,16 +59,16 @@ def judge_delegation(
 
 
 def _root_cause(findings: list[Finding]) -> Finding | None:
-    """What about the model kept all of it on the CPU, unless the board itself is at fault."""
+    """The finding that explains why the whole model is on the CPU, if the board is sound."""
     if any(f.severity == "error" and f.id not in (*_CAUSES, "unrecognised") for f in findings):
         return None
     causes = [finding for finding in findings if finding.id in _CAUSES]
-    # One that quotes no log comes from the file itself, and its remedy names that file.
+    # Prefer a finding with no log line: it comes from the file, and its remedy names that file.
     return min(causes, key=lambda f: (f.suspected, _CAUSES.index(f.id), f.evidence), default=None)
 
 
 def _unknown(delegation: Delegation, what: str, required: str) -> _Breach:
-    remedy = "use a runtime whose Interpreter has _get_ops_details, or allow it with min_ratio=0"
+    remedy = "use a runtime that shows its graph, or allow it with min_ratio=0"
     if delegation.source is None:
         remedy = "pass source=, or keep the source beside the converted file"
     elif delegation.total_ops is None:

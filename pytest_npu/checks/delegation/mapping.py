@@ -1,11 +1,12 @@
-"""Which operators of a converted file stand for each operator of its source.
+"""Which operators of a converted file do the work of each operator of its source.
 
-The tensors that both graphs share cut the converted one into clusters: mostly single operators,
-but a compiled node with the PAD and SLICE around it is one too. Walking the source back from a
-cluster's outputs to its inputs meets the operators that it stands for. Each is met once.
+Some tensors are in both graphs (see ``anchors``). Cutting the converted graph at those leaves
+clusters of operators. Most are one operator, but a compiled node with the padding and slicing
+around it is one cluster. Walking the source back from a cluster's outputs to its inputs finds the
+operators that the cluster replaces.
 
-Compiled nodes that share their scratch memory, as Vela's do, also hand each other tensors that
-the file does not list. Their work counts with the first node whose listed outputs need it.
+Vela's compiled nodes share their scratch memory, and pass each other tensors there that the file
+does not list. The work behind such a tensor counts with the first node whose outputs need it.
 """
 
 from __future__ import annotations
@@ -14,20 +15,19 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
-from pytest_npu.checks.delegation.anchors import GLUE, RESHAPES, Anchors, Misfit, shapes, show
+from pytest_npu.checks.delegation.anchors import GLUE, Anchors, Misfit, shapes, show
 from pytest_npu.checks.delegation.partitions import Key
-from pytest_npu.model import Model, Operator, Subgraph
+from pytest_npu.model import Model, Operator, Subgraph, Trait
 from pytest_npu.stacks import Stack, compiler_of, get_stack
 
 #: A converter may rewrite one of these as another, even when it then leaves it on the CPU.
-_INTERCHANGEABLE = GLUE | {
-    *("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "BATCH_MATMUL"),
-    *("AVERAGE_POOL_2D", "MEAN"),
-}
+_INTERCHANGEABLE = GLUE | Trait.WEIGHTED_SUM
 
 
 @dataclass
-class Mapping:
+class SourceMap:
+    """How the operators of a converted file relate to those of its source."""
+
     #: For a source operator, those of the file that do its work: none if it was dropped.
     origins: dict[Key, tuple[Key, ...]] = field(default_factory=dict)
     #: The file's operators that stand for nothing in the source.
@@ -35,9 +35,9 @@ class Mapping:
 
 
 @lru_cache(maxsize=2)
-def map_to_source(model: Model, source: Model) -> Mapping:
+def map_to_source(model: Model, source: Model) -> SourceMap:
     """Raises ``Misfit`` unless the structure of ``source`` fits. Weights are not compared."""
-    mapping = Mapping()
+    mapping = SourceMap()
     if model is source or _structure(model) == _structure(source):
         keys = ((n, op.index) for n in source.reachable for op in source.subgraphs[n].operators)
         mapping.origins.update({key: (key,) for key in keys})
@@ -64,13 +64,13 @@ def _structure(model: Model) -> list[object]:
 
 
 def _work(model: Model) -> Counter[str]:
-    """The operators that no converter drops without compiling them."""
-    names = (op.name for graph in model.subgraphs for op in graph.operators)
-    return Counter(name for name in names if name not in GLUE and name != "SHAPE")
+    """Count the operators that a converter must either keep or compile."""
+    ops = (op for graph in model.subgraphs for op in graph.operators)
+    return Counter(op.name for op in ops if not op.has(GLUE | Trait.READS_SHAPE))
 
 
 def _paired_subgraphs(model: Model, source: Model) -> list[tuple[Subgraph, Subgraph]]:
-    """By name where that is unique, else by position. One that is gone stays unknown."""
+    """Pair by name where that is unique, else by position. A missing subgraph gets no pair."""
     graphs = [model.subgraphs[index] for index in model.reachable]
     uses = Counter(graph.name for graph in graphs)
     by_name = {graph.name: graph for graph in graphs if graph.name and uses[graph.name] == 1}
@@ -87,7 +87,7 @@ def _paired_subgraphs(model: Model, source: Model) -> list[tuple[Subgraph, Subgr
 
 class _Mapper:
     def __init__(
-        self, graph: Subgraph, source: Subgraph, stack: Stack | None, mapping: Mapping
+        self, graph: Subgraph, source: Subgraph, stack: Stack | None, mapping: SourceMap
     ) -> None:
         self.compiled: set[int] = set()
         operators = list(graph.operators)
@@ -113,7 +113,7 @@ class _Mapper:
         # A converter may work out beforehand whatever depends only on constants and shapes.
         self.varying = set(source.inputs)
         for op in source.operators:
-            if op.name != "SHAPE" and not self.varying.isdisjoint(op.inputs):
+            if not op.has(Trait.READS_SHAPE) and not self.varying.isdisjoint(op.inputs):
                 self.varying.update(op.outputs)
 
     def run(self) -> None:
@@ -122,7 +122,7 @@ class _Mapper:
         if self.compiled and has_names and written.isdisjoint(self.anchors.named):
             raise Misfit("the source has none of the tensors that the model computes")
         idle = [op for cluster in self._clusters() for op in self._map(cluster)]
-        # What has no output, such as CALL_ONCE, was met by no walk.
+        # No walk reaches an operator that has no output, so those are paired by their type.
         unmet: dict[str, list[Operator]] = {}
         for original in reversed(self.source.operators):
             if original.index not in self.met and self.anchors.is_free(original):
@@ -135,8 +135,8 @@ class _Mapper:
         live = set(self.source.between((), self._effects()))
         for original in (op for ops in unmet.values() for op in ops if op.index not in live):
             self._note(original.index, [])
-        for index, twin in self.anchors.twins.items():
-            self._note(twin, [self.graph.operators[index]])
+        for index, paired in self.anchors.operators.items():
+            self._note(paired, [self.graph.operators[index]])
 
     def _effects(self) -> list[int]:
         """The tensors that matter: the outputs, and what is stored by an operator with none."""
@@ -165,15 +165,15 @@ class _Mapper:
         return clusters
 
     def _map(self, cluster: list[Operator]) -> list[Operator]:
-        """Note what a cluster stands for, and return its operators that stand for nothing."""
-        tensors, twins = self.anchors.tensors, self.anchors.twins
+        """Record what a cluster replaces, and return its operators that replace nothing."""
+        tensors, paired = self.anchors.tensors, self.anchors.operators
         outputs = {tensors[n] for op in cluster for n in op.outputs if n in tensors}
         written = {n for op in cluster for n in op.outputs}
         read = {n for op in cluster for n in op.inputs} - written
         inputs = {same for n in read if n in tensors for same in self._unreshaped(tensors[n])}
         shares = not self.sharing.isdisjoint(op.index for op in cluster)
         if shares:
-            # An earlier node may have begun the operator that this one ends, such as an UNPACK.
+            # An earlier node may have begun the operator that this one ends, such as a split.
             outputs -= {n for n in outputs if (op := self.source.producer(n)) and self._began(op)}
             inputs |= self.in_scratch - outputs
         region = [op for op in self._walk(inputs, outputs) if self.anchors.is_free(op)]
@@ -181,13 +181,13 @@ class _Mapper:
         like = {(op.name, shapes(self.source, op)): op for op in region}
         for op in cluster:
             kind = (op.name, shapes(self.graph, op))
-            if op.index not in twins and kind in like:
+            if op.index not in paired and kind in like:
                 self.anchors.pair(op, like.pop(kind))
-        rest = [op for op in cluster if op.index not in twins]
+        rest = [op for op in cluster if op.index not in paired]
         region = [op for op in region if self.anchors.is_free(op)]
-        core = [op for op in rest if op.name not in GLUE] or rest
+        core = [op for op in rest if not op.has(GLUE)] or rest
         work = [op for op in region if self._does_work(op)]
-        rewritten = core and {op.name for op in (*work, *core)} <= _INTERCHANGEABLE
+        rewritten = core and all(op.has(_INTERCHANGEABLE) for op in (*work, *core))
         if work and not rewritten and self.compiled.isdisjoint(op.index for op in cluster):
             instead = core[0].name if core else "nothing"
             raise Misfit(f"the source has {work[0].name} where the model has {instead}")
@@ -198,9 +198,9 @@ class _Mapper:
         return [op for op in rest if op.index not in kept]
 
     def _unreshaped(self, index: int) -> list[int]:
-        """A tensor and those that it is a mere reshape of. Vela reads one for the other."""
+        """A tensor and those that it was reshaped from. Vela may read any of them."""
         same = [index]
-        while (op := self.source.producer(same[-1])) and op.name in RESHAPES and op.inputs:
+        while (op := self.source.producer(same[-1])) and op.has(Trait.RESHAPES) and op.inputs:
             if op.inputs[0] in same:
                 break
             same.append(op.inputs[0])
@@ -212,11 +212,11 @@ class _Mapper:
 
     def _does_work(self, op: Operator) -> bool:
         """Whether a converter could not simply leave it out."""
-        if op.name in GLUE or self.varying.isdisjoint(op.outputs):
+        if op.has(GLUE) or self.varying.isdisjoint(op.outputs):
             return False
         before, after = (self.source.tensors[side[0]] for side in (op.inputs, op.outputs))
         unchanged = (before.shape, before.type_name) == (after.shape, after.type_name)
-        return not (unchanged and op.name.startswith(("RESIZE_", "CAST", "SPLIT", "CONCAT")))
+        return not (unchanged and op.has(Trait.MAY_DO_NOTHING))
 
     def _walk(self, inputs: set[int], outputs: set[int]) -> list[Operator]:
         region: dict[int, Operator] = {}
@@ -231,8 +231,8 @@ class _Mapper:
                 continue
             foreign = index in self.shared and index not in outputs
             if foreign or op is None or op.index in self.met:
-                # Converters do look through a reshape that something else needs too.
-                if index in self.varying and op and op.name in GLUE:
+                # A converter may bypass a reshape, and still keep it for another reader.
+                if index in self.varying and op and op.has(GLUE):
                     pending.append(op.inputs[0])
                 elif index in self.varying:
                     tensor = show(self.source.tensors[index])
@@ -240,5 +240,5 @@ class _Mapper:
                 continue
             self.met.add(op.index)
             region[op.index] = op
-            pending.extend(op.inputs if op.name != "SHAPE" else ())
+            pending.extend(() if op.has(Trait.READS_SHAPE) else op.inputs)
         return list(region.values())

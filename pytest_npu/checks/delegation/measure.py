@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pytest_npu.checks.delegation import partitions
 from pytest_npu.checks.delegation.anchors import Misfit
-from pytest_npu.checks.delegation.mapping import Mapping, map_to_source
-from pytest_npu.checks.delegation.partitions import Claims, Key, Nodes, Probe
+from pytest_npu.checks.delegation.mapping import SourceMap, map_to_source
+from pytest_npu.checks.delegation.partitions import Claims, Key, Probe
 from pytest_npu.checks.delegation.reasons import NOT_KNOWN, what_was_left, why_added, why_on_cpu
 from pytest_npu.checks.delegation.result import Delegation, Evidence, Place, Placement
 from pytest_npu.checks.delegation.source import why_no_source
 from pytest_npu.diagnosis import summary_count
 from pytest_npu.model import Model, Operator, Subgraph
+from pytest_npu.runtime.executor import Partitions
 from pytest_npu.stacks import Stack, compiler_of, get_stack
 from pytest_npu.text import printable
 
@@ -40,23 +41,25 @@ def measure_delegation(
     profile: Profile | None = None,
     info: BoardInfo | None = None,
     *,
-    nodes: Nodes | None = None,
+    placements: Mapping[int, Partitions] | None = None,
     output: str = "",
     probe: Probe | None = None,
     converter_log: str = "",
     loaded: bool = True,
 ) -> Delegation:
-    """Place each operator of ``source``, which ``resolve_source`` gave for ``model``.
+    """Say where each operator of ``source`` ran. ``resolve_source`` gives that for ``model``.
 
-    ``nodes`` and ``output`` are those of an interpreter that is not allocated yet. Without
-    either, a converted file speaks for itself, as any file does that is not ``loaded``.
+    ``placements`` has, by subgraph, the operator indices of each NPU partition of ``model``:
+    ``{0: [[0, 1], [3]]}`` is two partitions in the first subgraph. ``probe`` is asked about the
+    subgraphs that it lacks. Without ``placements``, the delegate's count in ``output`` is used.
+    Without that too, or if the model was not ``loaded``, only the file's compiled nodes count.
     """
     compiler = compiler_of(model)
     custom_op = get_stack(compiler.stack).custom_op if compiler else None
     source = source or (None if compiler else model)
-    logged = summary_count(output) if nodes is None else None
+    logged = summary_count(output) if placements is None else None
     claims, evidence = (
-        _claims(model, custom_op, nodes, probe, logged)
+        _claims(model, custom_op, placements, probe, logged)
         if loaded
         else (partitions.from_file(model, custom_op), "file")
     )
@@ -93,7 +96,7 @@ def measure_delegation(
         try:
             mapping = map_to_source(model, source)
         except Misfit as misfit:
-            # ``resolve_source`` refuses a wrong source, so this file was converted from it here.
+            # ``resolve_source`` refuses a wrong source, so we must have converted this one ourselves.
             doubt = printable(
                 f"the converter's changes to {source.name} cannot be traced: {misfit}"
             )
@@ -108,13 +111,13 @@ def measure_delegation(
 
 def _caveats(result: Delegation, loaded: bool) -> list[str]:
     caveats = [f"share unknown: {result.doubt}"] if result.ratio is None else []
-    # With no share, a log line has nothing to vouch for. The file still stands in for the NPU.
+    # If the share is unknown, there is no need to add that a log line is weak evidence.
     weak = result.evidence == "file" or (result.evidence == "log" and not caveats)
     return [*caveats, _WEAK_EVIDENCE[result.evidence]] if loaded and weak else caveats
 
 
 def forecast(model: Model, stack: Stack, profile: Profile) -> Delegation:
-    """No measurement: only the operators of a plain model that break a known limit."""
+    """With no board: list the operators of a plain model that break a known limit of the NPU."""
     converted = stack.needs_conversion(profile, None) is not False
     operators = tuple(
         _placement(graph, op, "cpu", reason=reason)
@@ -139,12 +142,12 @@ def _summary_line(output: str) -> str:
 def _claims(
     model: Model,
     custom_op: str | None,
-    nodes: Nodes | None,
+    placements: Mapping[int, Partitions] | None,
     probe: Probe | None,
     logged: _Count | None,
 ) -> tuple[Claims, Evidence]:
-    if nodes is not None:
-        return partitions.from_graph(model, nodes, probe), "graph"
+    if placements is not None:
+        return partitions.from_graph(model, placements, probe), "graph"
     first = model.subgraphs[0]
     compiled = sum(op.name == custom_op for op in first.operators)
     if custom_op and (logged is None or logged[0] == compiled):
@@ -163,7 +166,7 @@ def _placement(
     after = {writer.index for index in op.inputs if (writer := graph.producer(index))}
     output = graph.tensors[op.outputs[0]].name if op.outputs else ""
     who = (graph.index, op.index, op.name)
-    return Placement(*who, graph.macs(op), output, tuple(sorted(after)), place, partition, reason)
+    return Placement(*who, op.macs, output, tuple(sorted(after)), place, partition, reason)
 
 
 def _costliest_first(ops: Iterable[Placement]) -> tuple[Placement, ...]:
@@ -194,7 +197,7 @@ def _with_source(
     result: Delegation,
     model: Model,
     source: Model,
-    mapping: Mapping,
+    mapping: SourceMap,
     claims: Claims,
     explain: _Explain,
     custom_op: str | None,
@@ -244,7 +247,7 @@ def _with_source(
 
 
 def _from_counts(result: Delegation, logged: _Count, *, whole: bool) -> Delegation:
-    """A summary line counts nodes of one subgraph, so it serves only where that is the model."""
+    """A summary line counts one subgraph, so it gives the share only if that is the whole model."""
     delegated, total, parts = logged
     result = replace(result, uses_npu=True) if delegated else result
     if not whole or total != result.total_ops or not 0 < delegated <= total:

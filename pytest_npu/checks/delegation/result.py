@@ -34,13 +34,10 @@ class Placement:
         where = f" of subgraph {self.subgraph}" if self.subgraph else ""
         return f"{self.name} #{self.index}{where}"
 
-    def _record(self, *keys: str) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("subgraph", "index", "name", *keys)}
-
 
 @dataclass(frozen=True)
 class Delegation:
-    """Counts are of the source model's operators. ``None`` means not known."""
+    """How much of a model ran on the NPU, in operators of its source. ``None`` means not known."""
 
     npu_ops: int | None
     total_ops: int | None
@@ -52,7 +49,7 @@ class Delegation:
     cpu_ops: tuple[Placement, ...] = field(default=(), repr=False)
     #: Every operator of the source that an inference can run.
     operators: tuple[Placement, ...] = field(default=(), repr=False)
-    #: What the converter put on the CPU of its own accord, by index in the converted file.
+    #: Operators that the converter added on the CPU, by index in the converted file.
     added: tuple[Placement, ...] = field(default=(), repr=False)
     source: str | None = field(default=None, repr=False)
     #: Whether the NPU took anything at all, which may be known when the share is not.
@@ -82,7 +79,7 @@ class Delegation:
         return ", ".join(part for part in parts if part)
 
     def cpu_rows(self, limit: int) -> list[tuple[str, str]]:
-        """Rows for a message: what is on the CPU and why, like operators on one line."""
+        """Rows for a message: what is on the CPU and why. Similar operators share a line."""
         total = sum(op.macs for op in self.operators)
         return [
             ("on CPU", _lines(self.cpu_ops, total, limit)),
@@ -94,13 +91,17 @@ class Delegation:
         return {
             **{key: getattr(self, key) for key in (*figures, "evidence", "source", "summary")},
             "caveats": list(self.caveats),
-            "cpu_ops": [op._record("reason", "macs", "output") for op in self.cpu_ops],
-            "added": [op._record("reason") for op in self.added],
+            "cpu_ops": [_record(op, "reason", "macs", "output") for op in self.cpu_ops],
+            "added": [_record(op, "reason") for op in self.added],
             "operators": [
-                op._record("macs", "place", "partition", "output") | {"after": list(op.after)}
+                _record(op, "macs", "place", "partition", "output") | {"after": list(op.after)}
                 for op in self.operators
             ],
         }
+
+
+def _record(op: Placement, *keys: str) -> dict[str, Any]:
+    return {key: getattr(op, key) for key in ("subgraph", "index", "name", *keys)}
 
 
 def _lines(ops: tuple[Placement, ...], total_macs: int, limit: int) -> str:

@@ -1,4 +1,4 @@
-"""Finding the model that a converted file was made from, and refusing one that it was not."""
+"""Finding the model that a converted file was made from, and refusing a wrong one."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ def _checked(model: Model, source: Model) -> Model:
 
 
 def _beside(model: Model) -> tuple[Model | None, str]:
-    """The first neighbour that fits; failing that, why the first one did not."""
+    """The first file beside the model that fits as its source, or else why none does."""
     refusal = ""
     for name in source_names(model.path.name) if model.path else ():
         if model.path and os.path.isfile(path := model.path.with_name(name)):

@@ -31,7 +31,15 @@ def partitions_of(graph: Subgraph, nodes: Sequence[Mapping[str, Any]]) -> list[l
 def _members(graph: Subgraph, inputs: set[int], outputs: set[int]) -> list[int]:
     """The operators between a partition's input tensors and its output tensors."""
     members: set[int] = set()
-    pending = [op for tensor in outputs if (op := graph.producer(tensor))]
+    # An output that several of Vela's nodes write does not show which of them is inside.
+    shared = {t for op in graph.operators for t in op.outputs if graph.producer(t) is not op}
+    pending = [op for tensor in outputs - shared if (op := graph.producer(tensor))]
+    # A compiled node is recognized by its own command stream, whatever outputs it lists.
+    for tensor in (graph.tensors[t] for t in inputs if 0 <= t < len(graph.tensors)):
+        readers = graph.consumers(tensor.index)
+        if tensor.is_constant and len(readers) == 1 and readers[0].is_custom:
+            pending.append(readers[0])
+    inputs, outputs = inputs | shared, outputs | shared
     while pending:
         op = pending.pop()
         if op.index not in members:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from pytest_npu.findings import Finding
 from pytest_npu.stacks.base import Compiler, Stack
-from pytest_npu.stacks.ethos_u.vela import Vela, accelerator
+from pytest_npu.stacks.ethos_u.vela import Vela, accelerator, reads_before_initializing
 from pytest_npu.stacks.kernel import boots, only_awake
 
 if TYPE_CHECKING:
@@ -30,12 +30,9 @@ def _target(graph: Subgraph, op: Operator) -> str | None:
     return f"ethos-{product}-{1 << (word & 15)}"
 
 
-def _reads_before_initializing(graph: Subgraph) -> bool:
-    names = [op.name for op in graph.operators]
-    return "CALL_ONCE" in names and "READ_VARIABLE" in names[: names.index("CALL_ONCE")]
-
-
 class EthosU(Stack):
+    """The Ethos-U delegate, with Vela as its converter."""
+
     name = "ethos-u"
     custom_op = "ethos-u"
     converter = Vela()
@@ -65,7 +62,7 @@ class EthosU(Stack):
         for node in self.compiled_nodes(model):
             if (target := _target(*node)) not in (None, wanted):
                 return [self.wrong_target(replace(compiler, target=target), profile, wanted)]
-        if any(map(_reads_before_initializing, model.subgraphs)):
+        if reads_before_initializing(model):
             cause = (
                 "Vela put READ_VARIABLE before the CALL_ONCE that initializes the variables, "
                 "so the model starts from undefined state on any board"

@@ -1,4 +1,4 @@
-"""Calling Vela, and reading what it says of the operators that it leaves."""
+"""Calling Vela, and reading why it left operators on the CPU."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from pytest_npu.stacks.base import Converter
 if TYPE_CHECKING:
     from pytest_npu.board.info import BoardInfo
     from pytest_npu.board.profile import Profile
+    from pytest_npu.model import Model
 
 #: The i.MX 93's settings. PyPI's Vela would default to an Ethos-U55.
 _SETTINGS = {
@@ -38,7 +39,14 @@ def accelerator(profile: Profile) -> str:
     return _given(profile).get(flag) or profile.converter.target or _SETTINGS[flag]
 
 
+def reads_before_initializing(model: Model) -> bool:
+    orders = ([op.name for op in graph.operators] for graph in model.subgraphs)
+    return any("READ_VARIABLE" in o[: o.index("CALL_ONCE")] for o in orders if "CALL_ONCE" in o)
+
+
 class Vela(Converter):
+    """Arm's compiler for Ethos-U."""
+
     programs = ("vela",)
     module = "ethosu.vela"
     suffix = "_vela"
@@ -50,6 +58,13 @@ class Vela(Converter):
         given = _given(profile)
         words = [word for pair in settings.items() if pair[0] not in given for word in pair]
         return [str(source), "--output-dir", str(output.parent), *words, *profile.converter.args]
+
+    def retry(self, output: Model, profile: Profile) -> tuple[list[str], str] | None:
+        has_core = any(word.startswith("--debug-force-") for word in profile.converter.args)
+        if has_core or not reads_before_initializing(output):
+            return None
+        why = "its default core reads this model's variables before they are initialized"
+        return ["--debug-force-legacy-core"], f"converted with Vela's legacy core, since {why}"
 
     def how_to_get(self, profile: Profile, info: BoardInfo | None) -> str:
         return "pip install ethos-u-vela, or set converter.path in the board's profile"
