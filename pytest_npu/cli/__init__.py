@@ -31,7 +31,7 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        # A name that the terminal's encoding lacks must not cost the whole answer.
+        # Escape a character that the terminal cannot show, rather than fail.
         sys.stdout.reconfigure(errors="backslashreplace")
     words = list(sys.argv[1:] if argv is None else argv)
     parser = argparse.ArgumentParser(prog="pytest-npu", allow_abbrev=False)
@@ -50,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     args.passed_on = unknown
     try:
         status = int(args.run(args))
-        # Now, while a closed pipe or a full disk can still be dealt with.
+        # Flush here, where a closed pipe or a full disk can still be handled.
         print(end="", flush=True)
         return status
     except BrokenPipeError:

@@ -21,7 +21,7 @@ from pytest_npu.stacks.convert import convert
 from pytest_npu.text import count
 
 _LINES = 20
-#: A test lets its measurement overrule these. Here no measurement follows.
+#: In a test these are warnings, since a measurement follows. Here none does, so they are errors.
 _FATAL = ("model-not-converted", "not-quantized")
 
 
@@ -98,7 +98,7 @@ def _model_rows(model: Model, source: Model | None) -> list[tuple[str, str]]:
     kinds = Counter(op.name for graph in graphs for op in graph.operators)
     size = count(kinds.total(), "operator")
     size += f" in {len(graphs)} subgraphs" if graphs[1:] else ""
-    macs = sum(graph.macs(op) for graph in graphs for op in graph.operators)
+    macs = sum(op.macs for graph in graphs for op in graph.operators)
     size += f", {macs:,} MACs" if source else ""
     size += ", quantized" if counted.quantized else ", not quantized"
     first = model.subgraphs[0]

@@ -28,14 +28,16 @@ from pytest_npu.text import printable, suggest
 _NOISE = (1.0, 1.0, 0.75, 0.5, 0.5, 0.25, 0.25, 0.1)
 #: A trained layer saturates on inputs that fill their range, which real activations never do.
 _TRAINED_GAINS = (1, 1 / 4, 1 / 16, 1 / 64)
-#: The quick subset has each operator's plainest case, and these many where there are weights.
+#: The quick subset has each operator's simplest case, and this many if the operator has weights.
 _QUICK_WITH_WEIGHTS = 4
-#: Steps by which a chosen value leads the next, so that rounding both cannot swap them.
+#: The margin, in steps, by which a winner of top-k leads, so that rounding cannot swap the two.
 _LEAD = 3
 
 
 @dataclass(frozen=True)
 class Case:
+    """One test of the operator suite. ``build`` makes its model of a single operator."""
+
     #: Stable, and free of spaces and of the characters that patterns use.
     id: str
     operator: str
@@ -45,14 +47,14 @@ class Case:
     quick: bool = True
     #: Why this operator cannot be tried apart from its model, if so.
     obstacle: str = ""
-    #: Samples are drawn at each of these shares of their distance from the zero point.
+    #: A set of samples is drawn for each of these factors, which scale it around the zero point.
     gains: tuple[float, ...] = (1,)
 
     def samples(self, model: Model) -> list[list[NDArray[Any]]] | None:
         """Seeded inputs over the whole range of each type; ``None`` where floats have no range."""
         graph, random = model.subgraphs[0], _random(self.id)
         inputs = [graph.tensors[index] for index in graph.inputs]
-        if not all(tensor.scales and "INT" in tensor.type_name for tensor in inputs):
+        if not all(tensor.is_quantized for tensor in inputs):
             return None
 
         def draw(tensor: Tensor, noise: float, gain: float) -> NDArray[Any]:
@@ -123,7 +125,7 @@ def _without_ties(
 
 @cache
 def generated_cases() -> tuple[Case, ...]:
-    """For each operator and variant, cases in which every two parameter values meet."""
+    """For each operator and variant, cases that cover every pair of parameter values."""
     cases = []
     for operator, recipe in sorted(RECIPES.items()):
         quick = _QUICK_WITH_WEIGHTS if PER_CHANNEL in recipe.variants else 1
@@ -142,7 +144,7 @@ def _spell(name: str, value: Any) -> str:
 
 
 def _pairwise(parameters: dict[str, tuple[Any, ...]], seed: str) -> Iterator[dict[str, Any]]:
-    """The plainest combination, then seeded ones that each bring a pair of values not yet met."""
+    """The simplest combination, then random ones that each cover a new pair of values."""
     counts = [len(values) for values in parameters.values()]
     missing = sum(map(math.prod, itertools.combinations(counts, 2)))
     random, choice = _random(seed), [0] * len(counts)

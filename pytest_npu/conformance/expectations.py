@@ -27,7 +27,9 @@ _NEW_FILE = ("# Expected outcomes of `pytest-npu conformance`: board, case, outc
 
 @dataclass(frozen=True)
 class Entry:
-    #: From 1.
+    """One line of the file: the outcome that a case is expected to have on a board."""
+
+    #: Its number, from 1.
     line: int
     board: str
     case: str
@@ -40,6 +42,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Expectations:
+    """The whole file. Its ``lines`` are kept so that an update preserves comments."""
+
     path: Path
     lines: tuple[str, ...]
     entries: tuple[Entry, ...]
@@ -77,14 +81,14 @@ class Expectations:
         return self._exact.get((board, case)) or next(fitting, None)
 
     def unused(self, ran: Iterable[tuple[str, str]]) -> list[Entry]:
-        """The lines for these boards that decided none of these ``(board, case)``."""
+        """The lines for these boards that matched no ``(board, case)`` that ran."""
         pairs = list(ran)
         boards, used = {board for board, _ in pairs}, {self.find(*pair) for pair in pairs}
         return [entry for entry in self.entries if entry.board in boards and entry not in used]
 
 
 def update(path: Path, outcomes: Mapping[tuple[str, str], str]) -> int:
-    """Make the file expect these outcomes by ``(board, case)``, and count the lines that it took.
+    """Make the file expect these outcomes by ``(board, case)``, and count the changed lines.
 
     Comments, patterns and the lines of other cases stay. The file is read afresh under a lock,
     since runs on several boards may share it.

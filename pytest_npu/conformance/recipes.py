@@ -1,6 +1,6 @@
 """How to build a model of each operator, and the values that its parameters take.
 
-The first value of each parameter is the plainest. Names and values become case ids, which users
+The first value of each parameter is the simplest. Names and values become case ids, which users
 keep in their files: a new operator disturbs none, but any change to a recipe redraws its cases.
 """
 
@@ -29,7 +29,7 @@ _SPANS: tuple[Span, ...] = (*_SIGNED, (0, 6))
 
 
 class Draft(GraphBuilder):
-    """A case's float model in the making, with the range of each input."""
+    """Builds a case's float model, and records the range of each input."""
 
     def __init__(self, operator: str, dtype: str, random: np.random.RandomState) -> None:
         super().__init__()
@@ -67,6 +67,8 @@ class Draft(GraphBuilder):
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to build one operator's cases, and for which parameter values and number types."""
+
     #: Takes a ``Draft`` and one value of each parameter, and returns the model's outputs.
     build: Callable[..., int | list[int]]
     parameters: dict[str, tuple[Any, ...]]

@@ -22,7 +22,7 @@ _PARITY = {"passed": RIGHT, "failed": WRONG, "inconclusive": INCONCLUSIVE}
 
 @dataclass(frozen=True)
 class CaseResult:
-    """What became of one case."""
+    """The outcome of one case."""
 
     outcome: str
     #: One line, for a table.
@@ -49,7 +49,7 @@ class Bench:
         return board.stack.needs_conversion(board.profile, board.info) or None
 
     def hold_power(self) -> None:
-        """Load that model unless it still is. If it cannot be loaded, no case could be."""
+        """Keep the built-in model loaded. If it cannot be loaded, no case could be."""
         board = self._board
         if self._holder and self._holder[0] is board.agent and not self._holder[1].closed:
             return
@@ -82,7 +82,7 @@ class Bench:
             if isinstance(error, NpuError) and not isinstance(error, BoardError | ConverterError):
                 raise
             return CaseResult(CRASH, str(error).partition("\n")[0], str(error), findings)
-        # A driver may fail, tell only its log, and leave right or stale results behind.
+        # A driver may report a failure only in its log, and still return right or stale results.
         if proof := most_relevant(filter(is_proof, rank(board.log.evidence().findings))):
             message = describe("The board reported a failure.", (), proof)
             return CaseResult(CRASH, f"{proof[0].id}: {proof[0].cause}", message, tuple(proof))

@@ -23,8 +23,8 @@ _SUMMARIES = (
     ),
 )
 _LOW_SHARE = 0.5
-# One converted node can stand for a whole network, so then only a long remainder means anything.
-_LONG_REMAINDER = {"plain": 10, "converted": 50}
+# How many nodes on the CPU earn a warning. A converted node may be a whole network, so more do.
+_MANY_ON_CPU = {"plain": 10, "converted": 50}
 
 
 class Count(NamedTuple):
@@ -61,7 +61,7 @@ def judge_summaries(found: dict[Count, str]) -> Iterator[Finding]:
             what = "one graph of this run" if taken else "the model"
             cause = f"the delegate took no operator of {what}, which ran on the CPU"
             yield Finding("cpu-fallback", "warning" if taken else "error", cause, INSPECT, line)
-        elif delegated < total * _LOW_SHARE and total - delegated >= _LONG_REMAINDER[kind]:
+        elif delegated < total * _LOW_SHARE and total - delegated >= _MANY_ON_CPU[kind]:
             cause = "most nodes stay on the CPU"
             if kind == "converted":
                 cause += ", though one converted node can stand for many operators"

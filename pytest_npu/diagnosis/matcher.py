@@ -50,7 +50,7 @@ def diagnose(text: str, stacks: Iterable[Stack] | None = None) -> Diagnosis:
 
 
 def summary_count(text: str) -> Count | None:
-    """``(delegated, total, partitions)`` from a delegate's summary line, which is alike for all."""
+    """``(delegated, total, partitions)`` from any delegate's summary line."""
     return _count(read_runs(text))
 
 
@@ -80,7 +80,7 @@ def _read(
             causes.append(_finding(rule, matches, run))
     causes = rank(causes)
     consequences = [later[start] for start in sorted(later)]
-    # With no cause in sight, the first consequence is as near to one as the log gets.
+    # If the log shows no cause, its first consequence is reported in place of one.
     root = next(filter(is_failure, [*causes, *consequences]), None)
     if root:
         joined = with_evidence(root, (finding.evidence for finding in consequences))
@@ -110,6 +110,6 @@ def _finding(rule: Rule, matches: list[re.Match[str]], run: Run) -> Finding:
         FIELD.sub(lambda field: words.get(field[1], field[1].upper()), text)
         for text in (rule.cause, rule.remedy)
     )
-    # Some of the room is kept for the lines that follow from this finding.
+    # Leave room in the evidence for the lines of this finding's consequences.
     quotes = [run.quote(*match.span()) for match in matches[: EVIDENCE_LINES // 2 + 1]]
     return with_evidence(Finding(rule.id, rule.severity, cause, remedy, "", rule.suspected), quotes)

@@ -28,7 +28,7 @@ class Message:
 
     @cached_property
     def _pattern(self) -> re.Pattern[str]:
-        # A wildcard and what follows it form an atomic group, so wildcards never multiply.
+        # A wildcard and what follows it form an atomic group, so the search cannot backtrack.
         groups = [""]
         for index, part in enumerate(self._parts):
             if index % 2 == 0:

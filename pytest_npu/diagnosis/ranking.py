@@ -12,7 +12,7 @@ EVIDENCE_LINES = 8
 
 #: The findings that say where a model's operators ran.
 ABOUT_DELEGATION = ("cpu-fallback", "low-delegation", "model-not-converted", "not-quantized")
-#: The graph has the last word on delegation, and an unknown message alone proves no failure.
+#: Delegation is judged from the graph, not the log. An unknown message alone proves no failure.
 _NOT_PROOF = ("unrecognised", "cpu-fallback", "low-delegation", "model-not-converted")
 _SEVERITIES = ("error", "warning", "note")
 
@@ -34,7 +34,7 @@ _TIERS = (
 _PLACES = {
     id: (tier, place) for tier, ids in enumerate(_TIERS) for place, id in enumerate(ids.split())
 }
-_ELSEWHERE = (3, len(_PLACES))
+_UNLISTED = (3, len(_PLACES))
 
 
 def rank(findings: Iterable[Finding]) -> list[Finding]:
@@ -72,5 +72,5 @@ def most_relevant(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _order(finding: Finding) -> tuple[int, int, bool, int]:
-    tier, place = _PLACES.get(finding.id, _ELSEWHERE)
+    tier, place = _PLACES.get(finding.id, _UNLISTED)
     return _SEVERITIES.index(finding.severity), tier, finding.suspected, place

@@ -48,7 +48,7 @@ _STAMP = re.compile(rf"(?<=[^\n])(?<!<\d>)(?={_UPTIME})")
 _INTERRUPTED = re.compile(
     rf"(?=\[)(?<=\w)((?:{_UPTIME}[^\n]{{0,300}}+\n){{1,8}}+)([^\n]{{0,300}}+)"
 )
-# How lines begin, for those that were pasted into one. After a colon a level is only a word.
+# Where to split lines that were pasted as one. A level after a colon does not start a line.
 _LINE_START = re.compile(
     r" (?<!: )(?<!\d\] )(?=(?:INFO|VERBOSE|WARNING|ERROR|FATAL|\w{0,30}Error): "
     r"|[EW] \[|Traceback \(|U-Boot |Starting kernel|\[(?:FAILED|DEPEND)\]"
@@ -64,7 +64,7 @@ _SYSTEM_LINE = re.compile(
 
 
 class Origin(Enum):
-    """Who printed a line, as far as can be told. The values are how each one's turn begins."""
+    """Who printed a line, as far as can be told. A value matches where its output starts."""
 
     LOADER = r"U-Boot (?:SPL )?\d{4}\."
     SYSTEM = r"Starting kernel|Booting Linux on |Linux version \d"
@@ -102,7 +102,7 @@ class Run:
         }
 
     def quote(self, start: int, end: int) -> str:
-        """The line around a span, or as much of it as can be read."""
+        """The line around a span, shortened if it is long."""
         low = max(0, start - _EVIDENCE_WIDTH // 2)
         high = max(end, start + _EVIDENCE_WIDTH)
         before = self.text[low:start].rsplit("\n", 1)
@@ -113,7 +113,7 @@ class Run:
 
 
 def read_runs(text: str) -> list[Run]:
-    """A run begins where a program announces a model, if the run before has got that far."""
+    """Split a log where a program announces a model, unless that run has only just begun."""
     runs: list[dict[str, Origin]] = [{}]
     seen: set[str] = set()
     turn = Origin.PROGRAM

@@ -1,4 +1,4 @@
-"""Errors that no rule knows. They are shown, so that silence never passes for health."""
+"""Errors that no rule knows. They are reported, so that such a log does not look healthy."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _LEVEL = re.compile(
 )
 _INNER_LEVEL = re.compile(r"(?<![\w=-])(?:ERROR|FATAL)\b(?! ?[:=] ?0\b)|(?<= )E \[|Error: ")
 _LEADER = re.compile(r"(?:(?:error|warning|info|[ew]) ?(?::|\[[^\]]{0,160}\]) ?){0,2}")
-# Words of trouble, but not within a name, option or path, nor as a count of none or a figure.
+# Words that suggest an error, except within a name, option or path, or as in "errors: 0".
 _TROUBLE = re.compile(
     r"(?<![\w/=-])(?=[acdefhimnrtu])(?<!no )(?<!\b0 )(?<!without )"
     r"(?:errors?|fail(?:s|ed|ures?)?|fatal|faults?|cannot|can't|could not|couldn't|unable to"
@@ -45,7 +45,7 @@ _MEANINGS: dict[Severity, tuple[str, str]] = {
 
 
 def unrecognised(run: Run, claimed: bytearray, topics: re.Pattern[str]) -> Iterator[Finding]:
-    """The trouble in ``run`` beside what is ``claimed``. ``topics`` finds words for the NPU."""
+    """Errors in the text that no rule has ``claimed``. ``topics`` matches words for the NPU."""
     quotes: dict[Severity, list[str]] = {severity: [] for severity in _MEANINGS}
     raised = _EXCEPTION.search(run.text) is not None
     end = -1
@@ -55,7 +55,7 @@ def unrecognised(run: Run, claimed: bytearray, topics: re.Pattern[str]) -> Itera
         if FAILURE in marks or (raised and line == "Traceback (most recent call last):"):
             continue
         if EXCUSED in marks:
-            # A rule excuses its message and the level before that, and no more of the line.
+            # A harmless message and its log level are blanked. The rest of the line is checked.
             if leader := _LEADER.fullmatch(folded, 0, marks.index(EXCUSED)):
                 marks[: leader.end()] = bytes([EXCUSED]) * leader.end()
             line, folded = _blank(line, marks), _blank(folded, marks)

@@ -23,6 +23,8 @@ class ModelFormat(Protocol[M]):
 
     #: How a file's name ends, with the dot.
     suffix: str
+    #: The Python distribution that runs such files on the host.
+    runtime_package: str
     #: The ``run.py`` of a reproducer, which needs only numpy and this format's runtime.
     reproducer_script: Traversable
 

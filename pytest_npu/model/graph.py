@@ -201,7 +201,7 @@ class Subgraph:
         return self._tensor2producer.get(tensor)
 
     def completed_by(self, op: Operator) -> tuple[int, ...]:
-        """The outputs that are whole once ``op`` has run.
+        """The outputs that are complete once ``op`` has run.
 
         Several of Vela's nodes may list one output, of which each writes a part.
         """
@@ -212,7 +212,7 @@ class Subgraph:
         return self._tensor2consumers.get(tensor, ())
 
     def between(self, inputs: Iterable[int], outputs: Iterable[int]) -> list[int]:
-        """Sorted indices of the operators met walking back from ``outputs`` to ``inputs``."""
+        """Sorted indices of the operators on the way back from ``outputs`` to ``inputs``."""
         boundary = set(inputs)
         pending = list(outputs)
         met: set[int] = set()

@@ -22,13 +22,13 @@ def interrupt_counts(table: str, pattern: str) -> dict[str, int]:
 
 
 def boots(kernel_log: str, remoteproc: str) -> list[str]:
-    """Evidence that the kernel started that remote processor, as it does for any open."""
+    """Evidence that the kernel started that processor, as it does when the NPU is opened."""
     times = kernel_log.count(f"remote processor {remoteproc} is now up")
     return [only_awake(f"boots of {remoteproc}: +{times}")] if times else []
 
 
 def only_awake(evidence: str) -> str:
-    """Mark evidence that opening the device gives too, with no inference."""
+    """Mark a line as no proof of work, because merely opening the device causes it too."""
     return evidence + _AWAKE
 
 

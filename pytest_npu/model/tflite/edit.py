@@ -70,13 +70,13 @@ def _signatures_with(splice: Splice, subgraph: int, outputs: dict[str, int]) -> 
 
 
 def repair(model: Model) -> Model:
-    """Mend what early converters wrote and new runtimes refuse; ``model`` itself if it is sound.
+    """Fix what early converters wrote and new runtimes refuse. A sound model is returned as is.
 
     They gave a per-channel bias the quantized dimension of its weights, which it does not have,
     and a scratch tensor an empty value instead of none.
     """
     root = File(model.data).root()
-    hollow = {
+    empty = {
         n for n, entry in enumerate(root.tables(4)) if n and entry.field(0) and not entry.view(0)
     }
     fields = []
@@ -84,7 +84,7 @@ def repair(model: Model) -> Model:
         for tensor, entry in zip(graph.tensors, table.tables(0), strict=True):
             if tensor.quantized_dimension and len(tensor.shape) == 1 and (grid := entry.table(4)):
                 fields.append(grid.field(6))
-            if hollow and tensor.size and not tensor.data and entry.scalar(2, "I") in hollow:
+            if empty and tensor.size and not tensor.data and entry.scalar(2, "I") in empty:
                 fields.append(entry.field(2))
     if not fields:
         return model
@@ -114,7 +114,7 @@ def cut(model: Model, inputs: Iterable[int], outputs: Iterable[int], subgraph: i
 
 
 def cut_operators(model: Model, operators: Iterable[int], subgraph: int = 0) -> Model:
-    """The model of just these operators. It takes what they read, and gives what others read."""
+    """A model of only these operators. Its outputs are the results that the rest would read."""
     graph = _subgraph(model, subgraph)
     chosen = set(operators)
     if not chosen or not all(0 <= index < len(graph.operators) for index in chosen):
@@ -187,7 +187,7 @@ def _extract(
 
 
 def _with_state(graph: Subgraph, operators: list[int], known: set[int]) -> list[int]:
-    """Add what fills the part's variables and tables, which no walk from its outputs meets."""
+    """Add the operators that fill the part's variables and tables. No output leads back to them."""
     kept = set(operators)
     handles = [tensor for tensor in known if graph.tensors[tensor].type_name == "RESOURCE"]
     if handles:

@@ -9,6 +9,7 @@ from pytest_npu.model.tflite import edit, perturb, reader
 
 class _TFLite:
     suffix = ".tflite"
+    runtime_package = "ai-edge-litert"
     reproducer_script = resources.files(__package__) / "reproducer.py.txt"
     read = staticmethod(reader.read)
     repair = staticmethod(edit.repair)

@@ -43,7 +43,7 @@ class _Shapes:
 
 
 def _recurrent(*weights: int) -> Callable[[_Shapes], int]:
-    """Each step of each sequence meets every weight once."""
+    """Each step of each sequence uses every weight once."""
     return lambda s: s.per(0, -1) * s.size(*weights)
 
 

@@ -41,7 +41,7 @@ class _AlignedBuffer:
 
 @contextmanager
 def editing(model: Model) -> Iterator[None]:
-    """Name the model when a part that loading has no need to read proves to be damaged."""
+    """Turn damage in a part of the file that loading did not read into a ``ModelError``."""
     try:
         with collector_paused():
             yield

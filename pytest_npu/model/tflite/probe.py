@@ -18,7 +18,7 @@ _IMAGE = (1, 16, 16, 16)
 def random_weights(
     random: np.random.RandomState, *shape: int, fan_in: int = 0
 ) -> NDArray[np.float64]:
-    """Weights that neither fade nor swell a signal. ``fan_in`` is all but the first axis."""
+    """Weights that keep a signal's variance. ``fan_in`` defaults to all but the first axis."""
     return random.normal(0, math.sqrt(2 / (fan_in or math.prod(shape[1:]))), shape)
 
 

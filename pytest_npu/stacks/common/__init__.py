@@ -19,12 +19,12 @@ CONVERTER_COUNTS = (
     "operations that will run on Edge TPU: {npu} Number of operations that will run on CPU: {cpu}",
 )
 
-#: Trouble in a line with a word that begins like one of these concerns the NPU.
+#: An error concerns the NPU if a word in its line begins with one of these.
 NPU_WORDS = (
     *("npu", "delegat", "tflite", "tensorflow", "litert", "remoteproc", "rproc"),
     *("neutron", "ethos", "galcore", "vsi_nn", "openvx", "ovx", "tim-vx"),
     *("teflon", "etnaviv", "rocket", "edgetpu", "apex", "gasket"),
 )
 
-#: A line that begins so is advice, whatever words follow.
+#: A line with one of these log levels is not an error, whatever words follow.
 ADVICE_LEVELS = ("info", "verbose", "warn", "w ", "w:", "note", "debug")

@@ -25,6 +25,8 @@ class _EdgeTpuCompiler(Converter):
 
 
 class EdgeTpu(Stack):
+    """The libedgetpu delegate, which takes only the output of ``edgetpu_compiler``."""
+
     name = "edgetpu"
     custom_op = "edgetpu-custom-op"
     converter = _EdgeTpuCompiler()

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 
 class Generic(Stack):
+    """A delegate with no known converter, limits or log rules of its own."""
+
     name = "generic"
 
     def check_model(self, model: Model, profile: Profile, info: BoardInfo | None) -> list[Finding]:

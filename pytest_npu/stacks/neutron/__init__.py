@@ -30,6 +30,8 @@ def _chip(target: str) -> str | None:
 
 
 class Neutron(Stack):
+    """The Neutron delegate. From BSP 6.12 it takes only models converted on the host."""
+
     name = "neutron"
     custom_op = "NeutronGraph"
     converter = releases.NeutronConverter()

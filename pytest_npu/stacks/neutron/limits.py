@@ -1,4 +1,4 @@
-"""The limits that NXP states for Neutron. They change by release, so they only ever explain."""
+"""The limits that NXP states for Neutron. They vary by release, so they never fail a test."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _ON_BOARD = (*_WEIGHTED, *_POOLS, "ADD", "PAD", "RESHAPE")
 
 
 def broken(graph: Subgraph, op: Operator, converted: bool) -> Iterator[str]:
-    """The limits that ``op`` breaks, of the host's converter or of the one in BSP 6.6."""
+    """The limits that ``op`` breaks, in the host's converter or else in BSP 6.6's delegate."""
     inputs = [graph.tensors[index] for index in op.inputs if index >= 0]
     if not converted and op.name not in _ON_BOARD:
         yield f"the Neutron delegate does not take {op.name} from a plain model"

@@ -20,7 +20,9 @@ _INDEX = "from https://eiq.nxp.com/repository"
 
 @dataclass(frozen=True)
 class Release:
-    #: Where its converter is to be had.
+    """The converter that goes with one BSP."""
+
+    #: Where to get it.
     package: str
     #: The converter's version is at least the first, and below the second.
     versions: tuple[tuple[int, ...], tuple[int, ...]]
@@ -29,7 +31,7 @@ class Release:
         return self.versions[0] <= numbers(version) < self.versions[1]
 
 
-#: By the kernel version that opens a BSP's name. Ranges are wide where only the era is known.
+#: By the kernel version that starts a BSP's name. A range is wide if the exact version is unknown.
 _RELEASES = {
     (6, 6): Release("the eIQ Toolkit that names this BSP", ((0,), (3,))),
     (6, 12, 20): Release("eIQ Toolkit 1.16", ((0,), (3,))),
@@ -72,6 +74,8 @@ def target_of(profile: Profile) -> str:
 
 
 class NeutronConverter(Converter):
+    """NXP's converter, whose release must match the board's driver."""
+
     programs = ("neutron-converter", "neutron_converter", "neutron-compiler", "neutron_compiler")
     suffix = "_neutron"
 

@@ -22,6 +22,8 @@ _READ_STATUS = (
 
 
 class Vx(Stack):
+    """The VX delegate. It takes plain models, and uses the GPU silently if it finds no NPU."""
+
     name = "vx"
     # The GPU's cores are labelled galcore too. The NPU's SPI 13 is hardware interrupt 45.
     interrupt = r"\b45 (Level|Edge) .*galcore"

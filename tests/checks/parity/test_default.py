@@ -154,7 +154,7 @@ def test_a_repeat_reuses_the_reference_and_survives_a_damaged_cache(load, monkey
     runs.clear()
     assert npu.compare(seed=4321).to_record() == first
     assert not runs
-    newest = max(cache_dir("references").iterdir(), key=lambda path: path.stat().st_mtime_ns)
+    newest = max(cache_dir("references").glob("*/*.npz"), key=lambda path: path.stat().st_mtime_ns)
     data = bytearray(newest.read_bytes())
     data[len(data) // 2] ^= 0xFF
     newest.write_bytes(data)

@@ -99,8 +99,8 @@ def reference_name(options: ParityOptions) -> str:
 
 
 @once
-def _host() -> tuple[str, str]:
-    return version("ai-edge-litert"), platform.machine()
+def _host(runtime_package: str) -> tuple[str, str]:
+    return version(runtime_package), platform.machine()
 
 
 class References:
@@ -172,8 +172,8 @@ class References:
         whole = last and not self._seen
         key = ""
         if whole or (not self._entry.source.stateful and self._seen < SETTLED_AFTER):
-            entry = self._entry
-            key = fingerprint(samples, entry.model.sha256, entry.graph.index, len(twins), _host())
+            entry, host = self._entry, _host(self._entry.model.format.runtime_package)
+            key = fingerprint(samples, entry.model.sha256, entry.graph.index, len(twins), host)
         if key and (runs := cache.recall(key)):
             return runs
         try:
