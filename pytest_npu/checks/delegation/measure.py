@@ -96,7 +96,7 @@ def measure_delegation(
         try:
             mapping = map_to_source(model, source)
         except Misfit as misfit:
-            # An unknown share already has its caveat, so a log line needs no second one.
+            # ``resolve_source`` refuses a wrong source, so we converted this file ourselves.
             doubt = printable(
                 f"the converter's changes to {source.name} cannot be traced: {misfit}"
             )
