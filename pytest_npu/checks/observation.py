@@ -48,7 +48,9 @@ class Observation:
     @property
     def ran_on_npu(self) -> bool:
         """Whether it answered, and the NPU is not known to have had no part in that."""
-        return bool(self.inferences) and self.delegation.uses_npu is not False
+        # A comparison runs a model with state, or at another shape, in a process of its own.
+        compared = self.parity is not None and self.parity.samples
+        return bool(self.inferences or compared) and self.delegation.uses_npu is not False
 
     def require_share(self, **limits: Any) -> None:
         """Raise ``CheckFailed`` unless the placement meets these limits of the marker."""

@@ -8,6 +8,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of a run, as they apply to one kind of board."""
+
     #: Models are named relative to this, so that records are the same on every machine.
     root: Path = field(default_factory=Path.cwd)
     #: Where replay files and reproducers go.

@@ -223,3 +223,11 @@ def test_a_logs_guess_at_the_share_gives_way_to_the_measured_one(board):
     board.interpreter(DIGITS)
     guess = Finding("low-delegation", "warning", "most nodes stay on the CPU", suspected=True)
     assert entry_of(board, Evidence(Logs("", "", ""), (guess,)), None)["findings"] == []
+
+
+def test_a_comparison_on_a_second_process_counts_as_running_on_the_npu(board):
+    npu = board.interpreter(DIGITS)
+    npu.close()
+    assert not board.log.observations[0].ran_on_npu
+    npu.assert_parity()
+    assert board.log.observations[0].ran_on_npu

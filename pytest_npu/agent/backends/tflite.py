@@ -22,7 +22,7 @@ def _nodes(interpreter: Any) -> list[list[Any]] | None:
     try:
         return [
             [node["op_name"], [int(n) for n in node["inputs"]], [int(n) for n in node["outputs"]]]
-            for node in interpreter._get_ops_details()  # noqa: SLF001, RUF100
+            for node in interpreter._get_ops_details()  # noqa: SLF001
         ]
     except (AttributeError, KeyError, TypeError, ValueError):
         return None
