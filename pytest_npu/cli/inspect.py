@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import argparse
 import json
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from pytest_npu.board.catalog import load_profile
 from pytest_npu.board.profile import Profile
+from pytest_npu.checks.blame.converter import blame_converter
 from pytest_npu.checks.delegation import Delegation, measure_delegation, resolve_source
 from pytest_npu.checks.delegation.measure import forecast
-from pytest_npu.errors import UsageError
+from pytest_npu.errors import ConverterError, UsageError
 from pytest_npu.findings import Finding, describe
 from pytest_npu.model import Model, Tensor
 from pytest_npu.stacks import compiler_of, get_stack
-from pytest_npu.stacks.convert import convert
+from pytest_npu.stacks.convert import Conversion, ConverterRunError, convert
 from pytest_npu.text import count
 
 _LINES = 20
@@ -34,6 +37,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "--convert", action="store_true", help="convert it for that board, and describe the result"
     )
     parser.add_argument("--converter", metavar="PATH", help="the converter, if it is not on PATH")
+    parser.add_argument(
+        "--blame", action="store_true", help="convert it, and if that fails, find the operator"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
@@ -41,8 +47,8 @@ def run(args: argparse.Namespace) -> int:
     profile = _profile(args)
     model = Model.load(args.model)
     source, log = resolve_source(model, args.source), ""
-    if profile and (args.convert or args.converter):
-        conversion = convert(model, get_stack(profile.stack), profile, None, args.converter)
+    if profile and (args.convert or args.converter or args.blame):
+        conversion = _convert_or_blame(model, profile, args)
         model, log = conversion.model, conversion.log
     compiler = compiler_of(model)
     findings = get_stack(profile.stack).check_model(model, profile, None) if profile else []
@@ -70,10 +76,24 @@ def run(args: argparse.Namespace) -> int:
     return int(any(finding.severity == "error" for finding in findings))
 
 
+def _convert_or_blame(model: Model, profile: Profile, args: argparse.Namespace) -> Conversion:
+    def attempt(part: Model) -> Conversion:
+        return convert(part, get_stack(profile.stack), profile, None, args.converter)
+
+    try:
+        return attempt(model)
+    except ConverterRunError as error:
+        verdict = "To find the operator that it fails on, add --blame."
+        if args.blame:
+            say = partial(print, file=sys.stderr)
+            verdict = blame_converter(model, error.run, attempt, Path("npu-artifacts"), say)
+        raise ConverterError(f"{error}\n{verdict}", error.findings) from None
+
+
 def _profile(args: argparse.Namespace) -> Profile | None:
     if args.board is None:
-        if args.bsp or args.convert or args.converter:
-            raise UsageError("--bsp, --convert and --converter need --board")
+        if args.bsp or args.convert or args.converter or args.blame:
+            raise UsageError("--bsp, --convert, --converter and --blame need --board")
         return None
     if args.bsp and not any(character.isdigit() for character in args.bsp):
         raise UsageError(f"--bsp takes a release such as 6.12.34_2.1.0, not {args.bsp!r}")

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
 
+from pytest_npu.checks.blame.converter import blame_converter
 from pytest_npu.checks.delegation import resolve_source
 from pytest_npu.errors import CheckFailed, ConverterError, UsageError
 from pytest_npu.findings import Finding, describe
@@ -17,7 +18,7 @@ from pytest_npu.session.delegate_cache import with_own_cache
 from pytest_npu.session.device import Device
 from pytest_npu.session.paths import located
 from pytest_npu.stacks import compiler_of
-from pytest_npu.stacks.convert import Conversion, convert
+from pytest_npu.stacks.convert import Conversion, ConverterRunError, convert
 
 ModelLike: TypeAlias = str | os.PathLike[str] | bytes | Model
 
@@ -81,7 +82,7 @@ def plan_for_npu(
     caveats: tuple[str, ...] = ()
     wanted = device.settings.convert if convert is None else convert
     if wanted and stack.converter and not compiler_of(given):
-        conversion = convert_for(device, given)
+        conversion = _convert_or_blame(device, given)
         ran, log, caveats = conversion.model, conversion.log, conversion.caveats
         rows.append(("ran", f"{ran.name}, from {conversion.tool} {conversion.version or ''}"))
     elif original and compiler_of(given):
@@ -109,6 +110,22 @@ def convert_for(device: Device, model: Model) -> Conversion:
     conversion = convert(model, stack, device.profile, device.info, program)
     stack.install(device.link, conversion.model, model)
     return conversion
+
+
+def _convert_or_blame(device: Device, model: Model) -> Conversion:
+    __tracebackhide__ = True
+    settings = device.settings
+    try:
+        return convert_for(device, model)
+    except ConverterRunError as error:
+        verdict = "To find the operator that it fails on, run pytest with --npu-blame."
+        if settings.blame:
+
+            def attempt(part: Model) -> Conversion:
+                return convert(part, device.stack, device.profile, device.info, settings.converter)
+
+            verdict = blame_converter(model, error.run, attempt, settings.artifacts, device.say)
+        raise ConverterError(f"{error}\n{verdict}", error.findings) from None
 
 
 def convert_copy(device: Device, plan: Plan, copy: Model) -> Model:

@@ -14,7 +14,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -35,6 +35,7 @@ TIMEOUT_SECONDS = 1800
 _CACHE = HostCache("converted", 2048 * MIB)
 _LOG_BYTES = 4 * MIB
 _MODULE = "python:"
+_NOT_STARTED, _TIMED_OUT = "cannot be started", "did not finish"
 
 Program = str | os.PathLike[str] | None
 
@@ -49,6 +50,23 @@ class Conversion:
     #: All that the converter printed.
     log: str
     caveats: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class FailedRun:
+    """A run of the converter that ended without a model."""
+
+    #: Such as "vela ended with status 1".
+    problem: str
+    log: str
+    #: The same command line, for a model at another path.
+    command_for: Callable[[Path], list[str]]
+
+
+class ConverterRunError(ConverterError):
+    """The converter was found, ran to an end, and failed on this model."""
+
+    run: FailedRun
 
 
 @dataclass(frozen=True)
@@ -160,14 +178,14 @@ def _call(command: list[str], timeout: float) -> tuple[str, str]:
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
         except OSError as error:
-            return f"cannot be started: {error.strerror}", ""
+            return f"{_NOT_STARTED}: {error.strerror}", ""
         try:
             status = process.wait(timeout)
             problem = f"ended with status {status}" if status else ""
             if status < 0:
                 problem = f"was ended by signal {-status} ({signal.strsignal(-status)})"
         except subprocess.TimeoutExpired:
-            problem = f"did not finish within {timeout:g} s"
+            problem = f"{_TIMED_OUT} within {timeout:g} s"
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
@@ -189,11 +207,15 @@ def _scratch(model: Model) -> Iterator[str]:
 def _run(
     tool: _Tool, converter: Converter, model: Model, profile: Profile, remedy: str
 ) -> tuple[bytes, str]:
+    name = f"model{converter.suffix}.tflite"
+
+    def command_for(source: Path) -> list[str]:
+        return [*tool.command, *converter.arguments(source, source.with_name(name), profile)]
+
     with _scratch(model) as scratch:
-        source = Path(scratch, "model.tflite")
-        output = Path(scratch, f"model{converter.suffix}.tflite")
+        source, output = Path(scratch, "model.tflite"), Path(scratch, name)
         source.write_bytes(model.data)
-        command = [*tool.command, *converter.arguments(source, output, profile)]
+        command = command_for(source)
         problem, log = _call(command, TIMEOUT_SECONDS)
         if not problem and not output.exists():
             problem = "wrote no model"
@@ -202,4 +224,8 @@ def _run(
                 return Model.load(output, "its output").data, log
             except ModelError as error:
                 problem = f"wrote a file that cannot be used: {error}"
-    raise _failure(model, f"{tool.name} {problem}", remedy, f"$ {shlex.join(command)}\n{log}")
+    failure = _failure(model, f"{tool.name} {problem}", remedy, f"$ {shlex.join(command)}\n{log}")
+    if not problem.startswith((_NOT_STARTED, _TIMED_OUT)):
+        failure = ConverterRunError(str(failure), failure.findings)
+        failure.run = FailedRun(f"{tool.name} {problem}", log, command_for)
+    raise failure
