@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 #: The seconds of some work, and of its baseline.
 Round = tuple[float, float]
@@ -26,6 +29,17 @@ def seconds(action: Callable[[], object]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
+
+
+def cpu_seconds(pid: int | str = "self") -> float:
+    """The processor time of a process, of its children that have ended, and of those that run."""
+    total = 0.0
+    with contextlib.suppress(OSError):  # It may end meanwhile.
+        ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
+        total = sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            total += sum(map(cpu_seconds, children.read_text().split()))
+    return total
 
 
 def middle(rounds: Iterable[Round]) -> Round:

@@ -1,39 +1,88 @@
-"""The cases of the parity benchmark, and running one of them."""
+"""The cases of the parity benchmark, and the order in which they are run."""
 
-import contextlib
-import math
-import shlex
-import shutil
+import itertools
+import random
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from fixtures.parity import bad_op, damaged, layers
-from pytest_npu.errors import CheckFailed
+from fixtures.parity import layers
 from pytest_npu.model import Model
 from pytest_npu.model.tflite.edit import repair
 from pytest_npu.stacks import compiler_of
 
-BOARDS = ("sim-imx95", "sim-imx95-bsp6.12", "sim-imx93", "sim-imx8mp")
-#: One board that takes the file as it is, and one that takes it through a converter.
-BLAME_BOARDS = BOARDS[:2]
-SEEDS = 20
-MESA_STEPS = 6
-MIN_COSINE = 0.99
+ROOT = Path(__file__).parent.parent
+SHARED = ROOT.parent / "shared"
+FOLDERS = (ROOT / "fixtures" / "models", SHARED / "models", SHARED / "field" / "models")
+PARTS = ("tuning", "held-out")
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The boards that take turns, and what limits the check on them."""
+
+    boards: tuple[str, ...]
+    faults: tuple[str, ...] = ()
+    #: The file is converted beforehand, and the check finds no converter.
+    hide_converter: bool = False
+
+
+SETUPS = {
+    "default": Setup(("sim-imx95", "sim-imx8mp", "sim-imx95-bsp6.12")),
+    "no-converter": Setup(("sim-imx95-bsp6.12",), hide_converter=True),
+    "room-for-one": Setup(("sim-imx95", "sim-imx8mp"), ("room-for-one",)),
+    "16-outputs": Setup(("sim-imx8mp",), ("max-outputs:16",)),
+    "fp16:kernels": Setup(("sim-imx8mp",), ("fp16:kernels",)),
+    "fp16:accumulator": Setup(("sim-imx8mp",), ("fp16:accumulator",)),
+}
+FAULTS = (
+    *("bad-op", "bias:1", "bias:3", "scale:3", "scale:5", "dead-channels:1", "border:1"),
+    *("wrap:1", "saturated:30", "one-in:50", "dead-after:25"),
+)
+HEALTHY = (
+    *("healthy", "noise:0", "noise:10", "noise:30", "noise-up:5"),
+    *("round-down", "softmax-table", "xnnpack"),
+)
+#: Other boards would leave these operators on the CPU, or take the file unconverted.
+_ONLY_ON = {
+    "round-down": "sim-imx8mp",
+    "softmax-table": "sim-imx8mp",
+    "xnnpack": "sim-imx95-bsp6.12",
+}
+#: A kind of case is a fault or a healthy variant, and a set-up. These kinds have a target.
+_MAIN_KINDS = (
+    *((name, "default") for name in HEALTHY),
+    *((name, "default") for name in ("bias:1", "bias:3", "scale:5", "saturated:30", "one-in:50")),
+    ("bad-op", "no-converter"),
+    ("dead-channels:1", "room-for-one"),
+)
+_ALL_KINDS = (
+    *itertools.product(("healthy", *FAULTS), ("default", "no-converter", "room-for-one")),
+    *itertools.product(("healthy", "bias:3", "dead-channels:1"), ["16-outputs"]),
+)
+_FLOAT_KINDS = tuple(
+    itertools.product(("healthy", "bad-op", "scale:5"), ("fp16:kernels", "fp16:accumulator"))
+)
+#: A model meets each kind this often at most, with another layer or seed.
+ROUNDS = 20
 
 
 @dataclass(frozen=True)
 class Case:
     path: Path
+    part: str
+    name: str
+    setup: str
     board: str
-    #: ``healthy``, ``frozen-output``, ``zero-output``, ``bad-op`` or ``damaged``.
-    kind: str
-    #: The seed of a healthy case, or the index of the operator that is broken.
-    number: int = 0
+    #: The index of the operator that is broken, or ``None`` on a healthy board.
+    layer: int | None
+    seed: int
 
     @property
     def key(self):
-        return f"{self.path.stem} {self.board} {self.kind} {self.number}"
+        layer = "" if self.layer is None else f" op{self.layer}"
+        words = f"{self.path.stem} {self.part} {self.name} {self.setup} {self.board}"
+        return f"{words}{layer} seed{self.seed}"
 
 
 @cache
@@ -41,79 +90,65 @@ def load(path):
     return repair(Model.load(path))
 
 
-def quantized_models(folders):
-    """Plain quantized models, the cheapest first."""
-    paths = [path for folder in folders for path in sorted(Path(folder).glob("*.tflite"))]
-    paths = [path for path in paths if load(path).quantized and not compiler_of(load(path))]
-    return sorted(paths, key=lambda path: macs(load(path)))
-
-
 def macs(model):
     return sum(map(model.subgraphs[0].macs, model.subgraphs[0].operators))
 
 
-def cases(path, seeds=SEEDS):
-    """In an order that lets each reference be computed once."""
-    ops = layers(load(path))
-    yield from (Case(path, b, kind) for b in BOARDS for kind in ("frozen-output", "zero-output"))
-    yield from (Case(path, board, "bad-op", op.index) for board in BLAME_BOARDS for op in ops)
-    for op in dict.fromkeys(ops[n] for n in (0, len(ops) // 2, -1) if ops):
-        yield from (Case(path, board, "damaged", op.index) for board in BLAME_BOARDS)
-    yield from (Case(path, board, "healthy", seed) for seed in range(seeds) for board in BOARDS)
+def plain_models(folders):
+    """The quantized models, and the float ones that have a layer to break; the cheapest first."""
+    paths = [path for folder in folders for path in sorted(Path(folder).glob("*.tflite"))]
+    paths = [path for path in paths if not compiler_of(load(path))]
+    paths = [path for path in paths if load(path).quantized or layers(load(path))]
+    return sorted(paths, key=lambda path: macs(load(path)))
 
 
-def run(case, board):
-    """One row of results. ``applies`` is false if the NPU runs none of what the fault breaks."""
-    source = load(case.path)
-    op = source.subgraphs[0].operators[case.number] if case.kind in ("bad-op", "damaged") else None
-    faults = {"healthy": [], "damaged": [], "bad-op": op and [bad_op(source, op)]}
-    board.control.set_faults(faults.get(case.kind, [case.kind]))
-    board.begin(case.key)
-    model = damaged(source, op) if case.kind == "damaged" else source
-    with board.interpreter(model, source=source, convert=_converts(board)) as npu:
-        delegated = npu.delegation.delegated
-        if not (delegated and (case.kind != "bad-op" or (0, op.index) in delegated)):
-            return {"applies": False}
-        # A search starts with the default check, so that need not be run twice.
-        culprit = None
-        with contextlib.suppress(CheckFailed):
-            culprit = npu.blame() if case.kind == "bad-op" else None
-        seed = case.number if case.kind == "healthy" else 0
-        parity = culprit.parity if culprit else npu.compare(seed=seed)
-        row = {
-            "applies": True,
-            "status": parity.status,
-            "limit_used": parity.to_record()["limit_used"],
-            "built_up": "it built up" in parity.message,
-            "steps_fail": (parity.max_steps or 0) > MESA_STEPS,
-            "cosine_fail": parity.cosine < MIN_COSINE,
-        }
-        if case.kind == "healthy" and case.number == 0:
-            row["deep"] = npu.compare(deep=True).status
-        elif case.kind == "bad-op" and parity.status == "failed":
-            row |= _score(culprit, board, source, op)
-        elif case.kind == "bad-op":
-            row["deep"] = npu.compare(deep=True).status
-    shutil.rmtree(board.settings.artifacts, ignore_errors=True)
-    return row
+def _kinds(model, rank):
+    """Each model starts at another place, so that the first cases of all cover every kind."""
+    if not model.quantized:
+        return _FLOAT_KINDS
+    main = list(_MAIN_KINDS)
+    others = [kind for kind in _ALL_KINDS if kind not in main]
+    for kinds in (main, others):
+        random.Random(0).shuffle(kinds)
+        start = 7 * rank % len(kinds)
+        kinds[:] = kinds[start:] + kinds[:start]
+    # Two cases in three are of the kinds that have a target.
+    endless = itertools.cycle(main)
+    return [kind for other in others for kind in (next(endless), next(endless), other)]
 
 
-def _converts(board):
-    return bool(board.stack.needs_conversion(board.profile, board.info))
+def cases(path, part, rank, *, full=False):
+    """One model's cases. With ``full``, each fault meets each layer."""
+    model = load(path)
+    indices = [op.index for op in layers(model)]
+    kinds, visits = _kinds(model, rank), {}
+    for name, setup in list(kinds) * max(ROUNDS, len(indices) * full):
+        visit = visits[name, setup] = visits.get((name, setup), -1) + 1
+        boards = SETUPS[setup].boards
+        rng = random.Random(f"{path.stem} {name} {setup}")
+        board = _ONLY_ON.get(name) or boards[(rng.randrange(6) + visit) % len(boards)]
+        # It is the model's input that a user can saturate, so that fault stays in the first layer.
+        among = indices[:1] if name.startswith("saturated") else indices
+        if name in HEALTHY:
+            # Several kinds share each seed, and so its reference.
+            if visit < ROUNDS:
+                yield Case(path, part, name, setup, board, None, visit)
+        elif among and visit < max(ROUNDS, len(among) * full):
+            seed, place = divmod(visit, len(among))
+            yield Case(path, part, name, setup, board, rng.sample(among, len(among))[place], seed)
 
 
-def _score(culprit, board, source, op):
-    allowed = 2 * math.log2(len(source.subgraphs[0].operators)) + 4
-    on_faulty = _reproduce(board, culprit)
-    board.control.set_faults([])
-    return {
-        "named": culprit.exact and culprit.index == op.index,
-        "loads": culprit.loads,
-        "in_budget": culprit.loads <= allowed,
-        "reproduces": (on_faulty, _reproduce(board, culprit)) == (1, 0),
-    }
-
-
-def _reproduce(board, culprit):
-    script = culprit.reproducer.with_name("run.py")
-    return board.link.run(shlex.join(["python3", str(script)]), timeout=300).returncode
+def in_order(paths, *, full=False):
+    """All cases, with the models taking turns. Cheap ones get more, and any start is balanced."""
+    turns, parts = [], itertools.cycle(PARTS)
+    for rank, path in enumerate(paths):
+        # Limits are chosen on every second model, so that the others show how they do on unseen
+        # ones. The float models are too few to split.
+        quantized = load(path).quantized
+        part = next(parts) if quantized else PARTS[0]
+        # This guess at a case's cost is damped, so that slow models are not left out.
+        stride = (1 + macs(load(path)) / 1e7) ** 0.5 * (1 if quantized else 2)
+        turns += [
+            (n * stride, rank, case) for n, case in enumerate(cases(path, part, rank, full=full))
+        ]
+    return [case for *_, case in sorted(turns, key=lambda turn: turn[:2])]

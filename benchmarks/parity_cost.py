@@ -15,24 +15,16 @@ from unittest import mock
 
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
-from benchmarks.measure import Result, middle, span
+from benchmarks.measure import Result, cpu_seconds, middle, span
 from benchmarks.wire import LARGE, large
 from fixtures.parity import sim_board
 from pytest_npu.model import Model
 from pytest_npu.runtime import host_agent
 
 
-def _tree_ticks(pid: int | str) -> int:
-    """The time of a process, of its children that have ended, and of those that still run."""
-    ticks = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:15]
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    return sum(map(int, ticks)) + sum(map(_tree_ticks, children))
-
-
 def _host_seconds() -> float:
     time.sleep(0.5)  # So that no process ends while the tree is read.
-    ticks = _tree_ticks(host_agent().connection.process.pid)
-    return time.process_time() + ticks / os.sysconf("SC_CLK_TCK")
+    return time.process_time() + cpu_seconds(host_agent().connection.process.pid)
 
 
 def _cost(work: Callable[[], object]) -> float:
