@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from pytest_npu.errors import CheckFailed, LabError, UsageError
+from pytest_npu.errors import CheckFailed, LabError, NpuError, UsageError
 from pytest_npu.findings import describe
 from pytest_npu.plugin import compat, failures, markers, options
 from pytest_npu.plugin.boards import Boards
@@ -40,6 +40,8 @@ class _Test:
     #: Our markers, as they were when they took effect.
     marks: list[pytest.Mark] = field(default_factory=list)
     entry: dict[str, Any] | None = None
+    #: ``TestLog.actions`` when the test passed, if it did.
+    passed_at: int | None = None
 
 
 class BoardHooks:
@@ -187,6 +189,22 @@ class BoardHooks:
             raise CheckFailed(describe("Worse than the baseline.", board.log.rows, worse), findings)
         if entry:
             entry["findings"] += [finding.to_record() for finding in findings]
+        test.passed_at = board.log.actions
+
+    def _judge_teardown(self, test: _Test) -> None:
+        """A fixture may have run a command or a check after the test had passed."""
+        __tracebackhide__ = True
+        if (
+            test.board
+            and test.requirements
+            and test.passed_at not in (None, test.board.log.actions)
+        ):
+            try:
+                evidence = test.requirements.judge_aftermath(test.board.log)
+            except NpuError as error:
+                test.entry = self._record(test, error)
+                raise
+            test.entry = self._record(test, None, evidence)
 
     def _record(
         self, test: _Test, error: BaseException | None, evidence: Evidence | None = None
@@ -213,13 +231,15 @@ class BoardHooks:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        __tracebackhide__ = True
         test = self._current(item)
         try:
-            return (yield)
+            result = yield
+            self._judge_teardown(test)
         finally:
             if test.board and test.requirements and test.requirements.expects_faults:
                 test.board.control.set_faults(())
-            self._test = None
+        return result
 
     # This is the outermost wrapper, so it sees the report after xfail has changed it.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -237,6 +257,8 @@ class BoardHooks:
         test = self._test
         if test is None or test.item is not item:
             return report
+        if call.when == "teardown":
+            self._test = None
         if call.when == "setup" and (report.failed or compat.xfail_reason(report) is not None):
             test.entry = self._record(test, error)
         if entry := test.entry:

@@ -106,6 +106,9 @@ class Reporter:
             run = self._with_baseline(run, self._baseline, session, gave_up)
             self._fail_if_ungated(run, self._baseline, session)
             self._fail_if_unreported(run, session)
+        if run.npu_unused and not session.exitstatus and options.value(self._config, "strict"):
+            session.exitstatus = pytest.ExitCode.TESTS_FAILED
+            self._notes.append(("--npu-strict fails the run, since an NPU ran no model.", "red"))
         self._run = run = run.model_copy(update={"exit_status": int(session.exitstatus)})
         for path in self._reports:
             with self._writing(f"report {path}", session):

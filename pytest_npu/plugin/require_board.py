@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Generator
 from typing import TYPE_CHECKING
@@ -13,6 +14,10 @@ from pytest_npu.text import count, printable
 
 if TYPE_CHECKING:
     from pytest_npu.plugin.boards import Boards
+
+_MENTIONS_US = re.compile(
+    rb"\b(pytest_npu|[nc]pu_interpreter|npu_(session|board|app)|remoteproc)\b"
+)
 
 
 class RequireBoard:
@@ -48,6 +53,13 @@ class RequireBoard:
         if board and report.when != "teardown":
             self._board2skips[board][report.nodeid] = _reason_for_skipping(report)
 
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        """A module that skips itself, as ``importorskip`` does, never shows its tests."""
+        path = self._config.rootpath / report.fspath
+        if report.skipped and path.is_file() and _MENTIONS_US.search(path.read_bytes()):
+            for board in self._boards.name2kind if self._boards else ["a board"]:
+                self._board2skips[board][report.nodeid] = _reason_for_skipping(report)
+
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         if compat.worker_input(self._config) or session.exitstatus:
             return
@@ -65,10 +77,13 @@ class RequireBoard:
             terminalreporter.line(printable(f"npu: {complaint}"), red=True)
 
 
-def _reason_for_skipping(report: pytest.TestReport) -> str | None:
+def _reason_for_skipping(report: pytest.TestReport | pytest.CollectReport) -> str | None:
     if not report.skipped:
         return None
-    if (expected := compat.xfail_reason(report)) is not None:
+    if (
+        isinstance(report, pytest.TestReport)
+        and (expected := compat.xfail_reason(report)) is not None
+    ):
         # An expected failure counts as run, unless it never started, as with run=False.
         return None if report.when == "call" else f"xfail {expected}"
     reason = report.longrepr[2] if isinstance(report.longrepr, tuple) else report.longreprtext

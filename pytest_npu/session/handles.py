@@ -107,6 +107,7 @@ class NpuBoard:
     def _explained(self, action: Callable[[], _T]) -> _T:
         __tracebackhide__ = True
         log = self._board.log
+        log.actions += 1
         try:
             return action()
         except LinkLost as error:

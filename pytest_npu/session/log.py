@@ -56,6 +56,8 @@ class TestLog:
         self.prepare: Callable[[Observation], None] = lambda observation: None
         #: Failures of the board that were raised to the test, which may have caught them.
         self.errors: list[BaseException] = []
+        #: How many commands, copies of files and checks the test has run.
+        self.actions = 0
         #: The test deals with the board's failures itself.
         self.forgiven = False
         #: The kernel's log as the test last read it through ``remoteproc``, if it did.

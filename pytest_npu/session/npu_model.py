@@ -179,6 +179,7 @@ class LiveObservation(Observation):
     def _checking(self) -> Iterator[RemoteInterpreter]:
         """A check's own inferences are not the test's, so they are not recorded."""
         __tracebackhide__ = True
+        self._model.current_log().actions += 1
         remote = self._model.live()
         listener, remote.on_inference = remote.on_inference, None
         try:

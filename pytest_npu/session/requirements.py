@@ -48,8 +48,16 @@ class Requirements:
         log.forgiven |= caught and self.expects_faults and not self.marked
         self._raise_what_was_caught(log)
         self._judge_models(log)
+        return self.judge_aftermath(log)
+
+    def judge_aftermath(self, log: TestLog) -> Evidence:
+        """The part of the verdict that runs no model, and so can be repeated after the teardown."""
+        __tracebackhide__ = True
         for handed in log.handed:
             handed.require_read()
+        for seen in () if self.expects_faults else log.observations:
+            if seen.parity is not None and not seen.parity.passed and seen not in log.judged:
+                seen.caveats.append("the test passed, though its parity check did not")
         evidence = log.evidence()
         # Reading the logs may have shown that the board, or a model's process, is gone.
         self._raise_what_was_caught(log)

@@ -44,3 +44,18 @@ def test_a_board_whose_tests_were_all_skipped_fails_the_run(project, workers):
 def test_what_counts_as_skipping_everything(project, options, status):
     project.tests(TESTS)
     assert project.run(*options).ret == status
+
+
+def test_a_module_that_skips_itself_counts_if_it_mentions_the_board(project):
+    project.write("test_plain.py", "def test_plain(): pass")
+    project.write("test_other.py", "import pytest; pytest.importorskip('absent')")
+    assert project.run(*REQUIRED).ret == 0
+    project.tests("pytest.importorskip('absent')\ndef test_it(npu_board): pass")
+    result = project.run(*REQUIRED)
+    assert (result.ret, "could not import 'absent'" in result.text) == (1, True)
+
+
+def test_strict_fails_a_run_whose_npu_ran_no_model(project):
+    project.tests("def test_it(npu_interpreter): npu_interpreter(MODEL)")
+    result = project.run("--board=sim-imx95", "--npu-strict")
+    assert (result.ret, "an NPU ran no model" in result.text) == (1, True)

@@ -1,6 +1,7 @@
 """A dead NPU does not pass a test that ignores what it was told."""
 
 from fixtures.project import by_name
+from pytest_npu.report.record import RunRecord
 
 
 def test_a_failed_result_must_be_looked_at(project):
@@ -38,8 +39,36 @@ def test_a_failed_result_must_be_looked_at(project):
         assert "never looked at this result" in texts[f"test_failed_{name}"]
     assert "parity-mismatch" in texts["test_failed_compare"]
     assert "warning: parity-mismatch: a test passed, though a comparison" in result.text
+    assert "the test passed, though its parity check did not" in result.text
 
 
 def test_a_result_that_passed_need_not_be(project):
     project.tests("def test_it(npu_interpreter): npu_interpreter(MODEL).compare()")
     assert project.run("--board=sim-imx95").ret == 0
+
+
+def test_a_teardown_is_judged_too(project):
+    project.tests(
+        """
+        CRASH = "remoteproc remoteproc0: crash detected in neutron-rproc: type watchdog"
+        @pytest.fixture
+        def afterwards(npu_interpreter):
+            actions, npu = [], npu_interpreter(MODEL)
+            yield actions.append
+            actions[0](npu)
+        @npu_fault("zero-output")
+        def test_unread(afterwards): afterwards(lambda npu: npu.compare())
+        def test_crash(afterwards, npu_board):
+            afterwards(lambda _: npu_board.run(f"echo '{CRASH}' | tee /dev/kmsg"))
+        @npu_fault("room-for-one")
+        def test_caveat(afterwards): afterwards(lambda npu: npu.assert_parity())
+        def test_healthy(afterwards): afterwards(lambda npu: npu.assert_parity())
+        """
+    )
+    result = project.run("--board=sim-imx95", "--npu-report=run.json")
+    assert list(result.outcomes.values()) == ["error", "error", "passed", "passed"]
+    assert "never looked at this result" in result.texts["test_unread"]
+    assert "remoteproc-crash" in result.texts["test_crash"]
+    tests = {t.id.partition("::")[2]: t for t in RunRecord.load(project.path / "run.json").tests}
+    assert "outputs only" in tests["test_caveat"].caveats[0]
+    assert tests["test_healthy"].caveats == ()
