@@ -108,8 +108,8 @@ def test_the_manuals_examples_work(project, manual):
 
 
 def test_the_manual_lists_every_fault(manual):
-    table = manual.partition("| Fault | Effect |")[2].partition("\n\n")[0]
-    assert sorted(re.findall(r"^\| `([a-z-]+)", table, re.MULTILINE)) == sorted(FAULTS)
+    tables = re.findall(r"^\| (?:Fault \||Setting \| Arithmetic).*?\n\n", manual, re.M | re.S)
+    assert set(re.findall(r"^\| `([a-z0-9-]+)", "".join(tables), re.M)) == set(FAULTS)
 
 
 def test_the_vendors_own_vela_file_runs_though_the_hosts_runtime_refuses_it(project, public_model):

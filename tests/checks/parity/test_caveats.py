@@ -93,7 +93,7 @@ def test_outputs_for_which_a_constant_would_do_are_named(load):
 
 def test_an_excused_error_shows_its_true_share(load, monkeypatch):
     monkeypatch.setattr(tensor_stats, "FACTOR", 0.3)
-    result = load().assert_parity()
+    result = load(DIGITS, "noise:10").assert_parity()
     assert result.limit_used == max(tensor.limit_used for tensor in result.tensors) > 1
     (caveat,) = result.caveats
     assert f"{result.limit_used:.0%} of its limit" in caveat

@@ -85,7 +85,7 @@ def test_white_noise_proves_nothing_about_a_picture_model(load, public_model):
 
 def test_rounding_that_builds_up_beyond_the_limit_is_cleared_by_the_operators(load, monkeypatch):
     monkeypatch.setattr(tensor_stats, "FACTOR", 0.3)
-    npu = load()
+    npu = load(DIGITS, "noise:10")
     result = npu.compare()
     assert result.passed
     assert "every operator is within rounding" in result.message
