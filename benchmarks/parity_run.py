@@ -13,7 +13,7 @@ from ai_edge_litert.interpreter import Interpreter, OpResolverType
 from benchmarks.parity_cases import SETUPS, load
 from pytest_npu.errors import CheckFailed
 from pytest_npu.session.loading import convert_for
-from pytest_npu.sim.onboard.damage import DAMAGE, Result, unsaturated
+from pytest_npu.sim.onboard.damage import DAMAGE, LayerRun, unsaturated
 
 MESA_STEPS = 6
 MIN_COSINE = 0.99
@@ -65,7 +65,7 @@ def beyond_rounding(path, fault, layer):
         zero, input_zero = (int((*t.zero_points, 0)[0]) for t in (output, given))
         # At this run, both the rare fault and the late one act.
         number = 2 * int(strength or 0)
-        DAMAGE[name](Result(wrong, zero, read, input_zero, number), int(strength or 0))
+        DAMAGE[name](LayerRun(wrong, zero, read, input_zero, number), int(strength or 0))
         change = wrong.astype(np.float32) - right
         if output.is_float:
             if change.any():

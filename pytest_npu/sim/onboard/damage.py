@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 
-class Result(NamedTuple):
+class LayerRun(NamedTuple):
     """One run of a layer. The arrays have their tensors' shapes; ``values`` is changed in place."""
 
     values: Any
@@ -32,11 +32,11 @@ def unsaturated(values: Any) -> Any:
     return (values > limits.min) & (values < limits.max)
 
 
-def _bad_op(result: Result, _: float) -> None:
+def _bad_op(result: LayerRun, _: float) -> None:
     result.values[..., : max(1, result.values.shape[-1] // 4)] = result.zero_point
 
 
-def _bias(result: Result, steps: float) -> None:
+def _bias(result: LayerRun, steps: float) -> None:
     values = result.values
     if values.dtype.kind == "f":
         values += steps * np.ptp(values) / 255
@@ -45,23 +45,23 @@ def _bias(result: Result, steps: float) -> None:
         _store(values, values + np.float32(steps) * unsaturated(values))
 
 
-def _scale(result: Result, percent: float) -> None:
+def _scale(result: LayerRun, percent: float) -> None:
     zero = np.float32(result.zero_point)
     _store(result.values, (result.values - zero) * (1 + percent / 100) + zero)
 
 
-def _dead_channels(result: Result, channels: float) -> None:
+def _dead_channels(result: LayerRun, channels: float) -> None:
     result.values[..., -int(channels) :] = result.zero_point
 
 
-def _border(result: Result, rows: float) -> None:
+def _border(result: LayerRun, rows: float) -> None:
     values = result.values
     if values.ndim >= 3:
         last = max(0, values.shape[1] - int(rows) - 1)
         values[:, last + 1 :] = values[:, last : last + 1]
 
 
-def _wrap(result: Result, steps: float) -> None:
+def _wrap(result: LayerRun, steps: float) -> None:
     values = result.values
     if values.dtype.kind in "iu":
         limits = np.iinfo(values.dtype)
@@ -70,7 +70,7 @@ def _wrap(result: Result, steps: float) -> None:
         values[over] = values[over].astype(np.int64) - first + limits.min
 
 
-def _saturated(result: Result, percent: float) -> None:
+def _saturated(result: LayerRun, percent: float) -> None:
     given = result.input
     if given.dtype.kind in "iu":
         # After a ReLU the lowest value is a plain zero.
@@ -79,18 +79,18 @@ def _saturated(result: Result, percent: float) -> None:
             _bad_op(result, 0)
 
 
-def _one_in(result: Result, period: float) -> None:
+def _one_in(result: LayerRun, period: float) -> None:
     if result.number % period == 0:
         result.values[...] = np.roll(result.values, 1)
 
 
-def _dead_after(result: Result, runs: float) -> None:
+def _dead_after(result: LayerRun, runs: float) -> None:
     if result.number > runs:
         result.values.fill(result.zero_point)
 
 
 #: Each takes the fault's strength.
-DAMAGE: dict[str, Callable[[Result, float], None]] = {
+DAMAGE: dict[str, Callable[[LayerRun, float], None]] = {
     "bad-op": _bad_op,
     "bias": _bias,
     "scale": _scale,

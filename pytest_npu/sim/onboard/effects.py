@@ -7,10 +7,10 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from . import abi
-from .damage import DAMAGE, Result
+from .damage import DAMAGE, LayerRun
 from .formats import GradedFault, graded_faults
 from .rounding import DEFAULT_NOISE, Noise
-from .variants import VARIANTS, Variant
+from .variants import VARIANTS
 
 
 class Effects:
@@ -27,9 +27,7 @@ class Effects:
         noises = noises or ([] if "xnnpack" in faults else [DEFAULT_NOISE])
         self.noises = [noise for noise in noises if noise.percent]
         #: For an operator type, what stands in for the CPU's arithmetic and the noise.
-        self.variants: dict[str, Variant] = {}
-        for name in faults:
-            self.variants.update(VARIANTS.get(name, {}))
+        self.variants = {op: it for name in faults for op, it in VARIANTS.get(name, {}).items()}
 
     def aimed_at(self, names: Collection[str]) -> list[GradedFault]:
         """With the name "", those that are aimed at no layer, and so at each partition."""
@@ -40,6 +38,6 @@ def damage(
     faults: Sequence[GradedFault], tensor: abi.TfLiteTensor, given: abi.TfLiteTensor, number: int
 ) -> None:
     values = np.atleast_1d(tensor.shaped())
-    result = Result(values, tensor.zero_point, given.array(), given.zero_point, number)
+    result = LayerRun(values, tensor.zero_point, given.array(), given.zero_point, number)
     for fault in faults if values.size else ():
         DAMAGE[fault.name](result, fault.strength)

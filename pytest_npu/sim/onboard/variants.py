@@ -5,15 +5,16 @@ from __future__ import annotations
 import ctypes as c
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from . import abi
 
-Tensors = Sequence[abi.TfLiteTensor]
-#: Takes the operator's inputs, its output, and the address of its options (``builtin_op_data.h``).
-Variant = Callable[[Tensors, abi.TfLiteTensor, int], None]
+if TYPE_CHECKING:  # Python 3.8 cannot evaluate these.
+    Tensors = Sequence[abi.TfLiteTensor]
+    #: Takes an operator's inputs, its output, and its options' address (``builtin_op_data.h``).
+    Variant = Callable[[Tensors, abi.TfLiteTensor, int], None]
 
 #: The range of each ``TfLiteFusedActivation`` that clamps.
 _CLAMPS = {1: (0, np.inf), 2: (-1, 1), 3: (0, 6)}
