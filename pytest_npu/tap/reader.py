@@ -42,7 +42,7 @@ _DTYPES = {
     11: "<f8", 12: "<c16", 13: "<u8", 16: "<u4", 17: "<u2",
 }  # fmt: skip
 #: The most that is read of all graph files, and of all samples. The tap writes less.
-MAX_GRAPH_BYTES, MAX_SAMPLE_BYTES = 16 * MIB, 160 * MIB
+MAX_GRAPH_BYTES, MAX_SAMPLE_BYTES = 8 * MIB, 160 * MIB
 _MAX_VALUES = 200_000
 
 
@@ -69,7 +69,7 @@ class _Bytes:
         return struct.unpack(f"<{count}{code}", data)
 
     def indices(self) -> tuple[int, ...]:
-        return self.numbers(*self.numbers(1, "i"), "i")
+        return self.numbers(self.numbers(1, "i")[0], "i")
 
     def text(self, size: int) -> str:
         return _text(bytes(self.take(size)).partition(b"\0")[0])
@@ -117,7 +117,7 @@ def read_record(folder: Path) -> Record:
         processes, mapped, created, refused, _, *missed = data.numbers(5 + len(_MISSED))
         keys = data.numbers(_GRAPHS)
         data.numbers(_NOTES)
-        notes = [(*data.numbers(1), data.text(_TEXT)) for _ in range(_NOTES)]
+        notes = [(data.numbers(1)[0], data.text(_TEXT)) for _ in range(_NOTES)]
     except _Unreadable as problem:
         return Record((f"the tap's record {problem}",))
 

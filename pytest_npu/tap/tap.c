@@ -231,7 +231,8 @@ static bool is_list(const Ints *list, int low, size_t end) {
     if ((uintptr_t)list % sizeof(int) || !is_mapped(list, sizeof *list)) return false;
     if (list->size < 0 || list->size > MAX_LIST || !is_mapped(list, size_of(list))) return false;
     for (int i = 0; i < list->size; i++)
-        if (list->data[i] < low || (list->data[i] > 0 && (size_t)list->data[i] >= end)) return false;
+        if (list->data[i] < low || (list->data[i] > 0 && (size_t)list->data[i] >= end))
+            return false;
     return true;
 }
 
@@ -262,7 +263,8 @@ static Ints *plan_of(Context *context) {
                   is_mapped(context->tensors, context->tensors_size * sizeof(Tensor))) &&
                  is_code((void (*)(void))context->get_plan) &&
                  is_code((void (*)(void))context->get_node);
-    return known && context->get_plan(context, &plan) == OK && is_list(plan, 0, MAX_LIST) ? plan : NULL;
+    if (!known || context->get_plan(context, &plan) != OK) return NULL;
+    return is_list(plan, 0, MAX_LIST) ? plan : NULL;
 }
 
 /* ---- Which subgraph it is ---- */
@@ -308,7 +310,8 @@ static bool identify(Context *context, Identity *identity) {
         if (context->get_node(context, identity->operators, &node, &kernel) != OK) return false;
         if (kernel->code == DELEGATE_CODE) break;
         if ((unsigned)kernel->code > 1023) return false;
-        if (!are_tensors(context, node->inputs) || !are_tensors(context, node->outputs)) return false;
+        if (!are_tensors(context, node->inputs) || !are_tensors(context, node->outputs))
+            return false;
         identity->fingerprint = crc(identity->fingerprint, &kernel->code, sizeof(int));
         add_tensors(identity, context, node->inputs);
         add_tensors(identity, context, node->outputs);
@@ -336,7 +339,8 @@ static void find_file(const void *address, char path[PATH_MAX]) {
             else *bound = *bound * 16 + (uintptr_t)(*rest >= 'a' ? *rest - 'a' + 10 : *rest - '0');
         }
         if ((uintptr_t)address < bounds[0] || (uintptr_t)address >= bounds[1]) continue;
-        if ((rest = strchr(rest, '/'))) snprintf(path, PATH_MAX, "%.*s", (int)strcspn(rest, "\n"), rest);
+        if ((rest = strchr(rest, '/')))
+            snprintf(path, PATH_MAX, "%.*s", (int)strcspn(rest, "\n"), rest);
         break;
     }
     free(line);
@@ -392,7 +396,9 @@ static Cell *put(Cell *_Atomic *list, const void *key, void *value) {
     Cell *cell;
     for (cell = *list; cell; cell = cell->next) {
         const void *none = NULL;
-        if (atomic_compare_exchange_strong(&cell->key, &none, key)) return cell->value = value, cell;
+        if (!atomic_compare_exchange_strong(&cell->key, &none, key)) continue;
+        cell->value = value;
+        return cell;
     }
     if (!(cell = malloc(sizeof *cell))) return NULL;
     *cell = (Cell){*list, key, value};
@@ -400,7 +406,13 @@ static Cell *put(Cell *_Atomic *list, const void *key, void *value) {
     return cell;
 }
 
-typedef struct { int node; void *params, *user_data; Kernel original; bool compiled; } Partition;
+typedef struct {
+    int node;
+    const void *params, *user_data;
+    Kernel original;
+    /* Whether it holds a custom operator, as a converter writes. */
+    bool compiled;
+} Partition;
 
 /* One subgraph of one interpreter. The runtime lets only one thread use that at a time. */
 typedef struct {
@@ -478,14 +490,16 @@ static void add_values(Subgraph *subgraph, const Context *context, int index, co
 static bool write_sample(const Subgraph *subgraph) {
     const Buffer *sample = &subgraph->sample;
     char path[PATH_MAX], partial[PATH_MAX];
-    snprintf(path, sizeof path, "%s/sample-%d-%d", folder, subgraph->slot, subgraph->sample_slot);
-    snprintf(partial, sizeof partial, "%s/partial-%d-%d", folder, subgraph->slot, subgraph->sample_slot);
+    int graph = subgraph->slot, slot = subgraph->sample_slot;
+    snprintf(path, sizeof path, "%s/sample-%d-%d", folder, graph, slot);
+    snprintf(partial, sizeof partial, "%s/partial-%d-%d", folder, graph, slot);
     int file = may_write(sample->size) ? open_file(partial) : -1;
     if (file < 0) return false;
     bool written = false;
     if (!flock(file, LOCK_EX | LOCK_NB)) {
-        written = !ftruncate(file, 0) &&
-                  write(file, sample->data, sample->size) == (ssize_t)sample->size &&
+        /* Only a killed writer leaves content. To truncate a file makes ext4 flush it. */
+        written = (!lseek(file, 0, SEEK_END) || !ftruncate(file, 0)) &&
+                  pwrite(file, sample->data, sample->size, 0) == (ssize_t)sample->size &&
                   !rename(partial, path);
         if (!written) unlink(partial);
     }
@@ -545,7 +559,8 @@ static void end_inference(Subgraph *subgraph) {
     uint64_t taken = subgraph->nanoseconds, slowest = graph->slowest;
     int slot = spread(subgraph->inference, TIMES);
     if (slot >= 0) graph->times[slot] = taken ? taken : 1;
-    while (taken > slowest && !atomic_compare_exchange_weak(&graph->slowest, &slowest, taken)) continue;
+    while (taken > slowest && !atomic_compare_exchange_weak(&graph->slowest, &slowest, taken))
+        continue;
     graph->completed++;
     if (subgraph->sample_slot >= 0) keep_sample(subgraph);
     drop_inference(subgraph);
@@ -559,10 +574,10 @@ static int on_invoke(Context *context, Node *node) {
     if (index == 0) begin_inference(subgraph);
     if (subgraph->sample_slot >= 0) add_values(subgraph, context, index, node, false);
     part->started++;
-    uint64_t start = now(), idle = 0;
-    int running = 0;
-    while (running < RUNNING && !atomic_compare_exchange_strong(&graph->running[running], &idle, start))
-        running++, idle = 0;
+    uint64_t start = now();
+    int running;
+    for (running = 0; running < RUNNING; running++)
+        if (atomic_compare_exchange_strong(&graph->running[running], &(uint64_t){0}, start)) break;
 
     errno = error;
     int status = subgraph->partitions[index].original.invoke(context, node);
@@ -608,8 +623,8 @@ static void note_undoing(Context *context, const Subgraph *subgraph) {
     static _Atomic unsigned count;
     Node *node;
     Kernel *kernel;
-    if (subgraph->witness < 0 || subgraph->get_node(context, subgraph->witness, &node, &kernel) != OK ||
-        !node->builtin_data)
+    if (subgraph->witness < 0) return;
+    if (subgraph->get_node(context, subgraph->witness, &node, &kernel) != OK || !node->builtin_data)
         return;
     unsigned slot = count++ % UNDONE;
     undone[slot].graph = subgraph->graph;
@@ -653,12 +668,13 @@ static bool describe(Context *context, const Identity *identity, const Ints *pla
         if (context->get_node(context, plan->data[i], &node, &kernel) != OK) return false;
         const PartitionParams *params = node->builtin_data;
         /* An opaque kernel has no `invoke` here. */
-        if (kernel->code != DELEGATE_CODE || !kernel->invoke || !is_mapped(params, sizeof *params) ||
-            params->delegate != node->delegate || !is_list(params->nodes, 0, (size_t)identity->operators) ||
+        if (kernel->code != DELEGATE_CODE || !kernel->invoke ||
+            !is_mapped(params, sizeof *params) || params->delegate != node->delegate ||
+            !is_list(params->nodes, 0, (size_t)identity->operators) ||
             !are_tensors(context, node->inputs) || !are_tensors(context, node->outputs))
             return false;
         Partition *partition = &subgraph->partitions[subgraph->size++];
-        *partition = (Partition){plan->data[i], node->builtin_data, node->user_data, *kernel, false};
+        *partition = (Partition){plan->data[i], params, node->user_data, *kernel, false};
         add(description, params->nodes, size_of(params->nodes));
         add(description, node->inputs, size_of(node->inputs));
         add(description, node->outputs, size_of(node->outputs));
@@ -674,7 +690,8 @@ static bool wrap_kernels(Context *context, Subgraph *subgraph) {
     Cell *stale;
     /* A kernel with no state is never freed, so its entry may have outlived its interpreter. */
     for (int i = 0; i < subgraph->size; i++)
-        while ((stale = find_partition(context, subgraph->partitions[i].params, &index))) forget(stale);
+        while ((stale = find_partition(context, subgraph->partitions[i].params, &index)))
+            forget(stale);
     if (!put(&subgraphs, context, subgraph)) return false;
     for (int i = 0; i < subgraph->size; i++) {
         Node *node;
@@ -690,7 +707,8 @@ static bool wrap_kernels(Context *context, Subgraph *subgraph) {
 static void watch_subgraph(Context *context, const Identity *identity, int status) {
     /* Where Prepare failed, the runtime is about to remove whatever partitions it made. */
     const Ints *plan = status == OK ? plan_of(context) : &(const Ints){0};
-    Subgraph *subgraph = plan ? calloc(1, sizeof(Subgraph) + (size_t)plan->size * sizeof(Partition)) : NULL;
+    Subgraph *subgraph =
+        plan ? calloc(1, sizeof(Subgraph) + (size_t)plan->size * sizeof(Partition)) : NULL;
     Buffer description = {0};
     add(&description, &identity->fingerprint, sizeof(uint32_t));
     add(&description, &identity->shapes, sizeof(uint32_t));
@@ -883,7 +901,8 @@ NOINLINE static void *entry_point(void *library, const char *name, bool creates)
     Dl_info found;
     int error = errno;
     start();
-    void *function = run && library != RTLD_NEXT ? real_dlsym(library, name) : NULL, *wrapper = NULL;
+    void *function = run && library != RTLD_NEXT ? real_dlsym(library, name) : NULL;
+    void *wrapper = NULL;
     if (function && dladdr(function, &found)) {
         /* There is one pair of wrappers, so of two files with the wanted name the first counts. */
         bool ours = is_wanted(found.dli_fname, resolved) &&

@@ -18,6 +18,7 @@ from fixtures.sim import DIGITS, YOLO, simulated
 from pytest_npu.checks.delegation.measure import measure_delegation
 from pytest_npu.model import Model
 from pytest_npu.model.edit import cut
+from pytest_npu.sim import converter
 from pytest_npu.stacks import get_stack
 from pytest_npu.tap import environment, fingerprint, read_record
 
@@ -238,11 +239,8 @@ def test_a_kill_keeps_the_record_and_shows_the_job_that_hung(tap):
     assert before <= graph.unfinished_since[0] <= uptime() + 0.01
 
 
-@pytest.mark.parametrize(
-    ("fault", "failed", "wrong"),
-    [((), 0, False), (("npu-timeout",), 3, False), (("bad-op:CONV_2D",), 0, True)],
-)
-def test_a_simulated_boards_delegate_can_be_handed_to_the_tap(tap, tmp_path, fault, failed, wrong):
+def on_simulated_board(tap, folder, board, model, *faults):
+    """Its delegate is in no library, so the script hands it to the tap."""
     text = """
 import ctypes
 ctypes.CDLL(None).pytest_npu_tap_watch(ctypes.c_void_p(delegate._get_native_delegate_pointer()))
@@ -254,13 +252,33 @@ for frame in range(3):
     except RuntimeError:
         pass
 """
-    (tmp_path / "script.py").write_text(PRELUDE + text)
-    with simulated("sim-imx8mp", *fault) as rig:
+    (folder / "script.py").write_text(PRELUDE + text)
+    with simulated(board, *faults) as rig:
         delegate = rig.machine.hardware.delegate
-        settings = environment(str(tap.library), str(tmp_path), delegate)
-        words = ["env", *map("=".join, settings.items()), "python3", tmp_path / "script.py"]
-        done = rig.bring_up().run(shlex.join(map(str, [*words, delegate, DIGITS])), timeout=120)
+        settings = environment(str(tap.library), str(folder), delegate)
+        words = ["env", *map("=".join, settings.items()), "python3", folder / "script.py"]
+        done = rig.bring_up().run(shlex.join(map(str, [*words, delegate, model])), timeout=120)
     assert done.ok, done.stderr
-    (graph,) = read_record(tmp_path).graphs
+    (graph,) = read_record(folder).graphs
+    return graph
+
+
+@pytest.mark.parametrize(
+    ("faults", "failed", "wrong"),
+    [((), 0, False), (("npu-timeout",), 3, False), (("bad-op:CONV_2D",), 0, True)],
+)
+def test_a_simulated_board_with_its_faults(tap, tmp_path, faults, failed, wrong):
+    graph = on_simulated_board(tap, tmp_path, "sim-imx8mp", DIGITS, *faults)
     assert (graph.delegated, graph.failed_jobs, graph.inferences) == (12, failed, 3 - failed)
     assert (largest_error(DIGITS, graph) > 16) == wrong
+
+
+def test_a_converted_models_scratch_memory_is_not_sampled(tap, tmp_path):
+    path = tmp_path / "converted.tflite"
+    assert converter.main([f"--input={DIGITS}", f"--output={path}", "--target=imx95"]) == 0
+    graph, model = on_simulated_board(tap, tmp_path, "sim-imx95", path), Model.load(path)
+    assert (graph.fingerprint,) == fingerprint(model)
+    (node,) = (op for op in model.subgraphs[0].operators if op.is_custom)
+    kept = {tensor for outputs in graph.samples[0].outputs for tensor in outputs}
+    assert model.subgraphs[0].tensors[node.outputs[-1]].name == "NeutronScratch"
+    assert (bool(kept), node.outputs[-1] in kept) == (True, False)
