@@ -1,11 +1,13 @@
 """Fixtures that the whole test suite shares."""
 
 import os
+import platform
 import shutil
 from pathlib import Path
 
 import pytest
 
+from fixtures.podman import podman  # noqa: F401
 from fixtures.project import Project
 from fixtures.sim import DIGITS
 
@@ -69,6 +71,22 @@ def sshd(_sshd, monkeypatch):
     for name, value in _sshd.env.items():
         monkeypatch.setenv(name, value)
     return _sshd
+
+
+@pytest.fixture(scope="session")
+def built(lacking):
+    """The test programs and the tap, for a processor or this machine's."""
+    from fixtures.app import build_programs
+    from fixtures.lab.host import Unavailable
+    from pytest_npu.tap import build_tap
+
+    def build(machine=None):
+        try:
+            return build_programs(machine), build_tap(machine or platform.machine())
+        except Unavailable as error:
+            lacking(error)
+
+    return build
 
 
 @pytest.fixture

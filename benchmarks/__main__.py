@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks import parity_cost, reports, suites, wire
+from benchmarks import parity_cost, reports, suites, tap, wire
 from benchmarks.boards import Boards, Unavailable
 from benchmarks.measure import Result
 from pytest_npu.text import suggest
@@ -38,6 +38,7 @@ ROWS: dict[str, dict[str, Callable[..., Iterable[Result]]]] = {
     "operators": {"simulated": suites.many_operators},
     "tests": {"simulated": suites.many_tests},
     "reports": {"host": reports.growth},
+    "tap": {"host": tap.cost},
     "pool": {"simulated": suites.pool},
 }
 PLACES = list(dict.fromkeys(place for places in ROWS.values() for place in places))

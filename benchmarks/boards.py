@@ -45,6 +45,7 @@ class Board:
     python: str
     #: On the board. It holds the baselines' files and the agent's cache.
     folder: str
+    port: int
 
     def start_agent(self) -> Agent:
         note_pid = 'echo $$ > "$0/agent.pid"; TMPDIR="$0" exec "$@"'
@@ -99,7 +100,7 @@ class Boards(contextlib.ExitStack):
         link = connect(Target(f"port {port}"), host="127.0.0.1", port=port, user=user, timeout=300)
         self.callback(link.close)
         link.run(f"mkdir -p {shlex.quote(folder)}")
-        return Board(link, python, folder)
+        return Board(link, python, folder, port)
 
     def _this_machine(self, port: int) -> Board:
         return self._connect(port, getpass.getuser(), sys.executable, f"{self.folder}/{port}")

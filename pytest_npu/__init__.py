@@ -7,6 +7,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from pytest_npu.app.handles import NpuApp
     from pytest_npu.board.remoteproc import Remoteproc
     from pytest_npu.errors import BoardError, CheckFailed, LabError, NpuError, UsageError
     from pytest_npu.plugin.markers import (
@@ -25,6 +26,7 @@ __all__ = [
     "BoardInterpreter",
     "CheckFailed",
     "LabError",
+    "NpuApp",
     "NpuBoard",
     "NpuError",
     "NpuInterpreter",
@@ -47,7 +49,7 @@ for _finder in sys.meta_path:
 
 #: The modules that define the public names. They load on first use, the quickest first, because
 #: every pytest run imports this package.
-_HOMES = ("errors", "plugin.markers", "board.remoteproc", "session.handles")
+_HOMES = ("errors", "plugin.markers", "board.remoteproc", "session.handles", "app.handles")
 
 
 def __getattr__(name: str) -> Any:

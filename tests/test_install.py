@@ -44,4 +44,5 @@ def test_the_example_passes_on_an_installed_package(source, tmp_path, lacking):
     )
     assert "1 passed" in run(python, "-m", "pytest", "--board", "sim-imx95")
     assert "verdin-imx95" in run(tmp_path / "env/bin/pytest-npu", "boards")
-    assert (packages / "pytest_npu/py.typed").exists()
+    for name in ("py.typed", "tap/tap.c", "app/supervise.sh"):
+        assert (packages / "pytest_npu" / name).exists()

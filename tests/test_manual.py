@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import pytest_npu
+from fixtures.app import SCRIPT
 from fixtures.sim import DIGITS
 from pytest_npu.board.catalog import load_profile
 from pytest_npu.board.profile import Profile
@@ -43,6 +44,19 @@ def stable(line):
 
 @pytest.mark.parametrize("page", ["no-code.md", "baselines.md", "reports.md", "ci.md"])
 def test_a_how_to_page_shows_what_its_commands_print(workspace, capsys, page):
+    check_commands(workspace, capsys, page)
+
+
+def test_the_page_on_applications_is_true(workspace, capsys, built):
+    built()
+    shutil.copy(SCRIPT, workspace.path)
+    check_commands(workspace, capsys, "applications.md")
+    script, *_, service = blocks("docs/applications.md", "python")
+    workspace.makepyfile(test_it=f"{script}\n{service}")
+    workspace.runpytest_subprocess("--board=sim-imx95", "--npu-strict").assert_outcomes(passed=2)
+
+
+def check_commands(workspace, capsys, page):
     text = (ROOT / "docs" / page).read_text()
     pattern = r'^```toml title="(.*?)"\n(.*?)^```|^\$ (.*?)\n(.*?)(?=^\$ |^```)'
     steps = re.findall(pattern, text, re.M | re.S)
@@ -80,7 +94,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_reference_names_everything_public():
     text = (ROOT / "docs/reference.md").read_text()
-    classes = (pytest_npu.NpuBoard, pytest_npu.NpuSession, pytest_npu.Remoteproc)
+    classes = (pytest_npu.NpuApp, pytest_npu.NpuBoard, pytest_npu.NpuSession, pytest_npu.Remoteproc)
     members = [name for kind in classes for name in vars(kind) if not name.startswith("_")]
     names = [*map(flag, _OPTIONS), *Profile.model_fields, *pytest_npu.__all__, *members]
     assert [name for name in names if f"`{name}" not in text] == []

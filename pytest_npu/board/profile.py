@@ -113,8 +113,10 @@ class Profile(Strict):
     #: The login, where neither ``--npu-host`` nor the SSH config names one.
     user: str = "root"
     python: str = "python3"
-    #: Words put before the Python command on the board.
+    #: Words put before the Python command on the board, and before a program of ``npu_app``.
     command_prefix: tuple[Text, ...] = ()
+    #: The host's C compiler for this board, which builds the tap. By default one is looked for.
+    compiler: Annotated[str, AfterValidator(_as_command)] | None = None
     container: str | None = None
     container_engine: Annotated[str, AfterValidator(_as_command)] = "docker"
     container_args: tuple[Text, ...] = ()

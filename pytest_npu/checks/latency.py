@@ -43,6 +43,8 @@ class Latency:
     cpu_median_ms: float | None = None
     #: Why it is not known.
     cpu_problem: str = ""
+    #: The times are those of the NPU's jobs in a program, and leave out all work on the CPU.
+    jobs_only: bool = False
 
     @classmethod
     def of(cls, first_ms: float, times: Sequence[float], **cpu: Any) -> Latency:
@@ -61,7 +63,7 @@ class Latency:
     @property
     def summary(self) -> str:
         speedup = "" if self.speedup is None else f", {self.speedup:.1f}x CPU"
-        return f"{_ms(self.median_ms)}{speedup}"
+        return f"{_ms(self.median_ms)}{speedup}" + " in the NPU's jobs" * self.jobs_only
 
     def to_record(self) -> dict[str, Any]:
         return {**asdict(self), "speedup": self.speedup}
@@ -173,7 +175,8 @@ def judge_latency(
     missed, findings = [], []
     if max_ms is not None and not median <= max_ms:
         took = _ms(median, _digits(median, max_ms))
-        missed.append(f"Median latency is {took}; at most {_ms(max_ms, 12)} is allowed.")
+        what = "Median latency" + " of the NPU's jobs" * latency.jobs_only
+        missed.append(f"{what} is {took}; at most {_ms(max_ms, 12)} is allowed.")
     if min_speedup is not None and speedup is not None and not speedup >= min_speedup:
         missed.append(
             f"The speedup over the board's CPU is {speedup:.{_digits(speedup, min_speedup)}g}; "
@@ -193,6 +196,7 @@ def judge_latency(
             f"median {_ms(median)}, fastest {_ms(latency.min_ms)}, p99 {_ms(latency.p99_ms)} "
             f"in {count(latency.runs, 'run')}; first {_ms(latency.first_ms)}"
         )
+        timed += " (the NPU's jobs only)" * latency.jobs_only
         cpu = "" if latency.cpu_median_ms is None else f"median {_ms(latency.cpu_median_ms)}"
         table = [*rows, ("timed", timed), ("on CPU", cpu)]
         raise CheckFailed(describe("\n".join(missed), table, findings), findings)

@@ -26,6 +26,8 @@ class Observation:
     delegation: Delegation
     #: The inferences that succeeded.
     inferences: int = 0
+    #: False if inferences may have gone uncounted, as do a program's on the CPU.
+    counts_inferences: bool = True
     #: False for an earlier test's model, which counts only once this test runs or checks it.
     used: bool = True
     #: The NPU's partitions that the runtime gave back to the CPU after loading.

@@ -19,6 +19,7 @@ from pytest_npu.text import printable
 
 _COMMANDS = {
     "doctor": "check step by step whether a board's NPU works",
+    "run": "run your own program on a board, and check that it uses the NPU",
     "explain": "say what a log of a runtime, kernel or console means",
     "inspect": "describe a model, and what of it an NPU takes",
     "diff": "compare two run records",

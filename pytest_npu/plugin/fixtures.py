@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Protocol
 import pytest
 
 if TYPE_CHECKING:
+    from pytest_npu.app.handles import NpuApp
     from pytest_npu.board.remoteproc import Remoteproc
     from pytest_npu.session.board import Board
     from pytest_npu.session.handles import NpuBoard, NpuSession
@@ -56,6 +57,15 @@ def npu_interpreter(_npu_loader: NpuSession) -> Callable[..., NpuInterpreter]:
 def cpu_interpreter(_npu_loader: NpuSession) -> Callable[..., BoardInterpreter]:
     """``cpu_interpreter(model)`` loads a path or bytes on the board's CPU, ready to invoke."""
     return _npu_loader.cpu_interpreter
+
+
+@pytest.fixture
+def npu_app(_npu_kind: Board, pytestconfig: pytest.Config) -> Iterator[NpuApp]:
+    """``npu_app.run(command)`` runs your own program on the board, and watches its models."""
+    from pytest_npu.app.handles import NpuApp
+
+    with ExitStack() as cleanup:
+        yield NpuApp(pytestconfig.stash[SOURCE].board(), cleanup)
 
 
 @pytest.fixture(scope="session")

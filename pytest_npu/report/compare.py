@@ -49,16 +49,19 @@ def figures_of(test: TestRecord, graphs: Graphs) -> dict[str, Figures]:
     """The figures of each model that a test loaded. A second model of one name is ``NAME #2``."""
     found: dict[str, Figures] = {}
     for model in test.loaded_models:
-        name, number = model.name, 1
+        name, number = model.label, 1
         while name in found:
             number += 1
-            name = f"{model.name} #{number}"
+            name = f"{model.label} #{number}"
         found[name] = model_figures(model, graphs)
     return found
 
 
 def model_figures(model: ModelRecord, graphs: Graphs) -> Figures:
-    values: dict[str, object] = {"sha256": model.sha256[:16]}
+    values: dict[str, object] = {
+        "sha256": model.sha256[:16],
+        "in_program": model.in_program or None,
+    }
     if placed := model.delegation:
         values |= placed.model_dump(include={"npu_ops", "total_ops", "ratio", "partitions"})
         operators = graphs.get(placed.graph or "", ())
@@ -93,6 +96,14 @@ def _off_npu(operators: Sequence[OperatorRecord]) -> dict[str, str]:
 
 def pair(old: Mapping[str, Figures], new: Mapping[str, Figures]) -> dict[str, Figures]:
     """Match each new model with an old one: by name, else by digest, else if only one is left."""
+    found: dict[str, Figures] = {}
+    for kind in (False, True):
+        alike = ({n: f for n, f in run.items() if bool(f.in_program) == kind} for run in (old, new))
+        found |= _pair(*alike)
+    return found
+
+
+def _pair(old: Mapping[str, Figures], new: Mapping[str, Figures]) -> dict[str, Figures]:
     left = dict(old)
     found = {name: left.pop(name) for name in new if name in left}
     for name in [name for name in new if name not in found]:
@@ -196,8 +207,9 @@ def _latency(old: Figures, new: Figures, limits: LatencyLimits) -> Iterator[Chan
     fastest = (new if rose else old).min_ms
     spread = max(old.spread_ms or 0, new.spread_ms or 0, high - (fastest or high))
     factor = f"{new.median_ms / old.median_ms:.2f}x, " if old.median_ms else ""
+    what = "latency" + " of the NPU's jobs" * bool(new.in_program)
     text = (
-        f"latency {'rose' if rose else 'fell'} from {milliseconds(old.median_ms)} to "
+        f"{what} {'rose' if rose else 'fell'} from {milliseconds(old.median_ms)} to "
         f"{milliseconds(new.median_ms)} ({factor}spread {milliseconds(spread)})"
     )
     for name in ("num_threads", "governor", "temperature_c"):

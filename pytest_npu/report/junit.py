@@ -31,6 +31,11 @@ def properties(entry: Entry) -> list[tuple[str, str]]:
     for prefix, model in _numbered("model", entry.get("models") or ()):
         found.append((prefix, model["name"]))
         found += [(f"{prefix}.{n}", model.get(n)) for n in ("sha256", "loaded", "ran_on_npu")]
+        # Set only for a program, whose latency is that of the NPU's jobs.
+        found.append((f"{prefix}.in_program", model.get("in_program") or None))
+        found.append(
+            (f"{prefix}.latency.jobs_only", (model.get("latency") or {}).get("jobs_only") or None)
+        )
         for part, names in _MODEL.items():
             found += [(f"{prefix}.{part}.{n}", (model.get(part) or {}).get(n)) for n in names]
     return [(f"npu.{name}", _text(value)) for name, value in found if value not in (None, "")]

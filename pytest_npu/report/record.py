@@ -135,6 +135,8 @@ class LatencyRecord(_Part):
     cpu_median_ms: Size | None = None
     speedup: Size | None = None
     conditions: ConditionsRecord | None = None
+    #: The times are those of the NPU's jobs in a program.
+    jobs_only: bool = False
 
 
 _Positions = Annotated[str, Field(pattern=r"^([0-9]+:)?[0-9]+( ([0-9]+:)?[0-9]+)*$")]
@@ -144,6 +146,8 @@ class Figures(Strict):
     """What is compared between two runs of a model. A baseline stores these."""
 
     sha256: str | None = None
+    #: True for a model in a program, whose figures are never compared with an interpreter's.
+    in_program: bool | None = None
     #: A digest of the operator types in order. If it is unchanged, positions can be compared.
     structure: str | None = None
     npu_ops: Count | None = None
@@ -175,6 +179,8 @@ class ModelRecord(_Part):
     name: str
     sha256: str = ""
     loaded: bool = True
+    #: A program ran it, and not an interpreter of the test.
+    in_program: bool = False
     #: An inference succeeded and the NPU had a part in it. Older records do not say.
     ran_on_npu: bool | None = None
     #: The file that was loaded. It differs from the given one if the plugin converted the model.
@@ -187,6 +193,10 @@ class ModelRecord(_Part):
     latency: LatencyRecord | None = None
     kernel_evidence: tuple[str, ...] = ()
     baseline: Figures | None = None
+
+    @property
+    def label(self) -> str:
+        return self.name + " (program)" * self.in_program
 
     @property
     def converted(self) -> bool:

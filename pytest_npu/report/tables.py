@@ -29,7 +29,7 @@ class ModelRow:
 
     @property
     def name(self) -> str:
-        return self.loads[0].name + " (converted)" * self.loads[0].converted
+        return self.loads[0].label + " (converted)" * self.loads[0].converted
 
     @property
     def loaded(self) -> bool:
@@ -109,10 +109,14 @@ class ModelRow:
             "-" if placed.mac_ratio is None else percent(placed.mac_ratio),
             "-" if placed.partitions is None else str(placed.partitions),
             _parity_cell(parity) if parity else "not checked",
-            wording.milliseconds(latency.median_ms) if latency else "not timed",
+            _latency_cell(latency) if latency else "not timed",
             wording.times(latency.speedup) if latency and latency.speedup is not None else "-",
             self.tally,
         )
+
+
+def _latency_cell(latency: record.LatencyRecord) -> str:
+    return wording.milliseconds(latency.median_ms) + " (NPU jobs)" * latency.jobs_only
 
 
 def _parity_cell(parity: record.ParityRecord) -> str:
@@ -128,7 +132,7 @@ def model_rows(run: RunRecord) -> dict[str, list[ModelRow]]:
     for test in run.tests:
         for model in test.models if test.board and not test.conformance else ():
             rows = board2rows.setdefault(test.board or "", {})
-            row = rows.setdefault((model.name, model.sha256, model.converted), ModelRow())
+            row = rows.setdefault((model.label, model.sha256, model.converted), ModelRow())
             row.tests[test.id] = test
             row.loads.append(model)
     return {

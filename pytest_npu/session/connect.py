@@ -79,7 +79,12 @@ def provider_for(request: Request) -> BoardProvider:
 
 @contextlib.contextmanager
 def open_board(
-    request: Request, *, container: str | None = None, check: bool = True, wait: float = 60
+    request: Request,
+    *,
+    container: str | None = None,
+    check: bool = True,
+    agent: bool = True,
+    wait: float = 60,
 ) -> Iterator[Board]:
     """Hold one board as it is. ``check=False`` accepts another SoC, and starts no agent."""
     from pytest_npu.session.board import Board
@@ -90,7 +95,7 @@ def open_board(
         raise LabError(f"every {request.profile.name} board stayed busy for {wait:g} s")
     with contextlib.closing(control):
         try:
-            board.attach(control, control.bring_up, check=check)
+            board.attach(control, control.bring_up, check=check, agent=agent)
             board.begin()
             yield board
         finally:

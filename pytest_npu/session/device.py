@@ -55,7 +55,12 @@ class Device:
             self._trouble = trouble
 
     def attach(
-        self, control: BoardControl, bring_up: Callable[[], Link], *, check: bool = True
+        self,
+        control: BoardControl,
+        bring_up: Callable[[], Link],
+        *,
+        check: bool = True,
+        agent: bool = True,
     ) -> None:
         """Start using a unit, which ``bring_up`` boots or flashes. Raises ``LabError``."""
         self.detach()
@@ -75,7 +80,7 @@ class Device:
             versions = dict(self.stack.versions(self.runtime_link, self.profile))
             bsp = versions.pop("bsp", info.bsp)
             self.info = replace(self.info, bsp=self.profile.bsp or bsp, versions=versions)
-            if check:
+            if check and agent:
                 _ = self.agent
         self._trouble = None
 

@@ -71,6 +71,8 @@ class TestLog:
         self.extra: dict[str, Any] = {}
         #: The observations that the test has judged itself.
         self.judged: list[Observation] = []
+        #: For each program that is still running, a function that ends it and adds its models.
+        self.unfinished: list[Callable[[], None]] = []
         self.remoteprocs = Scope(lambda: device.link, self._read_events, self.rows)
         self._observations: list[Observation] = []
         self._remotes: list[RemoteInterpreter] = []
@@ -89,6 +91,10 @@ class TestLog:
     def follow(self, remote: RemoteInterpreter) -> None:
         """Count what a model's process prints from now on as this test's."""
         self._remotes.append(remote)
+
+    def add_output(self, text: str) -> None:
+        """Count what a program printed as this test's."""
+        self._npu_output += f"{text.rstrip()}\n" if text.strip() else ""
 
     def add(self, observation: Observation) -> None:
         self._observations.append(observation)

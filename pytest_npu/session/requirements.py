@@ -44,6 +44,8 @@ class Requirements:
     def judge(self, log: TestLog) -> Evidence:
         """Raise unless the test deserves to pass. Returns its logs and what they mean."""
         __tracebackhide__ = True
+        for finish in list(log.unfinished):
+            finish()
         caught = bool(log.errors) or log.events_read is not None
         log.forgiven |= caught and self.expects_faults and not self.marked
         self._raise_what_was_caught(log)

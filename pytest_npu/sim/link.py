@@ -18,7 +18,7 @@ _END = r"(?![\w.-])"
 _BOARD_PATH = re.compile(
     rf"""(?<![\w./*?~}}\])-])
     (?: /(?:sys|etc|lib/firmware|lib/modules){_END}
-      | /proc{_END}(?!/(?:self|[\d$]|\[0-9|["']\$))
+      | /proc{_END}(?!/(?:self|uptime|[\d$]|\[0-9|["']\$))
       | /dev{_END}(?!/(?:null|zero|full|u?random|std(?:in|out|err)|fd|tty|pts|shm){_END})
       | /usr/lib{_END}(?!/python)
       | /(?:tmp|root|home|opt){_END}(?P<name>/[^/\s'";&|<>()]+)?

@@ -7,16 +7,16 @@
 from pytest_npu.tap.build import NoCompiler, build_tap, environment
 from pytest_npu.tap.identity import Fingerprint, fingerprint
 from pytest_npu.tap.reader import read_record
-from pytest_npu.tap.record import FailedLoad, GraphRun, Partition, Record, Sample
+from pytest_npu.tap.record import FailedLoad, GraphRun, PartitionRun, Record, SampledInference
 
 __all__ = [
     "FailedLoad",
     "Fingerprint",
     "GraphRun",
     "NoCompiler",
-    "Partition",
+    "PartitionRun",
     "Record",
-    "Sample",
+    "SampledInference",
     "build_tap",
     "environment",
     "fingerprint",

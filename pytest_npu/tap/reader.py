@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from pytest_npu.files import MIB
 from pytest_npu.tap.identity import Fingerprint
-from pytest_npu.tap.record import FailedLoad, GraphRun, Partition, Record, Sample
+from pytest_npu.tap.record import FailedLoad, GraphRun, PartitionRun, Record, SampledInference
 from pytest_npu.text import printable
 
 _MAGIC = b"NPUTAP01"
@@ -200,18 +200,20 @@ def _graph(folder: Path, slot: int, for_graphs: _Allowance, for_samples: _Allowa
     )
 
 
-def _partition(description: _Bytes, counts: _Bytes) -> Partition:
+def _partition(description: _Bytes, counts: _Bytes) -> PartitionRun:
     operators, inputs, outputs = (description.indices() for _ in range(3))
     started, finished, failed, status, nanoseconds = counts.numbers(5)
     _require(bool(operators))
     # A copy that is made while the program runs may see a job end that it did not see start.
     unfinished = max(started - finished, 0)
-    return Partition(
+    return PartitionRun(
         operators, inputs, outputs, finished, failed, status, unfinished, nanoseconds / 1e6
     )
 
 
-def _sample(data: _Bytes, partitions: tuple[Partition, ...], allowance: _Allowance) -> Sample:
+def _sample(
+    data: _Bytes, partitions: tuple[PartitionRun, ...], allowance: _Allowance
+) -> SampledInference:
     inference, size = data.numbers(2)
     _require(size == len(data) + 3 * 8)
     allowance.values -= len(partitions)
@@ -224,7 +226,7 @@ def _sample(data: _Bytes, partitions: tuple[Partition, ...], allowance: _Allowan
         _require(tensor >= 0 and 0 <= rank <= _RANK and min(dims) >= 0)
         value = None if size == -1 else _array(data.take(size), kind, dims[:rank])
         sides[side][index][tensor] = value
-    return Sample(inference, tuple(sides[0]), tuple(sides[1]))
+    return SampledInference(inference, tuple(sides[0]), tuple(sides[1]))
 
 
 def _array(data: memoryview, kind: int, shape: list[int]) -> NDArray[Any] | None:

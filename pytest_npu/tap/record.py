@@ -16,7 +16,7 @@ Values = Mapping[int, NDArray[Any] | None]
 
 
 @dataclass(frozen=True)
-class Partition:
+class PartitionRun:
     """Operators that the delegate took as one node. Each run of that node is a job."""
 
     #: Indices in the subgraph of the file that the program loaded. Inputs include constants.
@@ -34,7 +34,7 @@ class Partition:
 
 
 @dataclass(frozen=True, eq=False)
-class Sample:
+class SampledInference:
     """What each partition read and wrote in one inference, but for constants and scratch memory."""
 
     #: Counted from 0, over all threads and processes.
@@ -52,7 +52,7 @@ class GraphRun:
     path: str | None
     operators: int
     #: In the order in which they run. Empty if the delegate took nothing.
-    partitions: tuple[Partition, ...]
+    partitions: tuple[PartitionRun, ...]
     #: Those of the requested variables that were set when the delegate was applied.
     environment: Mapping[str, str]
     #: The ``TfLiteStatus`` with which the delegate was applied. Any but 0 leaves no partitions.
@@ -73,7 +73,7 @@ class GraphRun:
     slowest_ms: float
     #: When up to 16 of the unfinished jobs began, in the seconds of the board's ``/proc/uptime``.
     unfinished_since: tuple[float, ...]
-    samples: tuple[Sample, ...] = field(repr=False)
+    samples: tuple[SampledInference, ...] = field(repr=False)
     #: Samples that there was no room for, or that could not be read.
     samples_lost: int
 
@@ -87,12 +87,9 @@ class GraphRun:
         return sum(partition.failed for partition in self.partitions)
 
     @property
-    def nodes(self) -> list[dict[str, Any]]:
-        """The partitions, as ``Interpreter._get_ops_details()`` lists them."""
-        return [
-            {"op_name": "DELEGATE", "inputs": partition.inputs, "outputs": partition.outputs}
-            for partition in self.partitions
-        ]
+    def placement(self) -> list[tuple[int, ...]]:
+        """The operators of each partition."""
+        return [partition.operators for partition in self.partitions]
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,9 @@
-import platform
 import subprocess
 
 import pytest
 
-from fixtures.app import build_programs, compiler
+from fixtures.app import compiler
 from fixtures.app.tapped import Tapped
-from fixtures.lab.host import Unavailable
-from fixtures.podman import podman  # noqa: F401
-from pytest_npu.tap import build_tap
-
-
-@pytest.fixture(scope="session")
-def built(lacking):
-    """The test programs and the tap, for a processor or this machine's."""
-
-    def build(machine=None):
-        try:
-            return build_programs(machine), build_tap(machine or platform.machine())
-        except Unavailable as error:
-            lacking(error)
-
-    return build
 
 
 @pytest.fixture(scope="session")

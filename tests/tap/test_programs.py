@@ -17,7 +17,7 @@ from fixtures.app.tapped import disk_bytes
 from fixtures.sim import DIGITS, YOLO, simulated
 from pytest_npu.checks.delegation.measure import measure_delegation
 from pytest_npu.model import Model
-from pytest_npu.model.edit import cut
+from pytest_npu.model.tflite.edit import cut
 from pytest_npu.sim import converter
 from pytest_npu.stacks import get_stack
 from pytest_npu.tap import environment, fingerprint, read_record
@@ -73,7 +73,9 @@ def test_mobilenet_has_29_of_31_operators_on_the_npu(tap, kind, public_model):
     path = public_model("mobilenet_v1_0.25_128_quant")
     graph = only_graph(tap.run(tap.classify(kind, "--frames=2", path)))
     assert (graph.delegated, graph.operators, graph.inferences) == (29, 31, 2)
-    share = measure_delegation(Model.load(path), None, get_stack("generic"), nodes=graph.nodes)
+    share = measure_delegation(
+        Model.load(path), None, get_stack("generic"), placements={0: graph.placement}
+    )
     assert (share.npu_ops, share.total_ops) == (29, 31)
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from fixtures.sim import DIGITS, YOLO
 from pytest_npu.model import Model
-from pytest_npu.model.edit import cut_operators
+from pytest_npu.model.tflite.edit import cut_operators
 from pytest_npu.tap import fingerprint, read_record
 
 

@@ -56,7 +56,7 @@ class DelegationCheck(Check[DelegationOptions]):
             observation.run_once()
         if not wanted or any(options.min_ratio != 0 or options.on_npu for options in wanted):
             observation.require_npu()
-        if wanted and not observation.inferences:
+        if wanted and observation.counts_inferences and not observation.inferences:
             cause = "the model was loaded, but no inference succeeded"
             findings = [Finding("evidence-unavailable", "error", cause, "run it at least once")]
             raise CheckFailed(

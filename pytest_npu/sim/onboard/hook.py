@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes as c
 import hashlib
 import inspect
@@ -30,6 +31,10 @@ class _Library:
             delegate = make_delegate(kernel, options)
             address: int = delegate.address()
             address2delegate[address] = delegate
+            # The tap finds a delegate through its library, and this one is in none.
+            watch = getattr(c.CDLL(None), "pytest_npu_tap_watch", None)
+            if watch:
+                watch(c.c_void_p(address))
             return address
 
         def destroy(address: int) -> None:
@@ -67,6 +72,9 @@ def install(root: str) -> None:
         if os.path.basename(path) != os.path.basename(kernel.spec["delegate"]):
             return load_from_host(name)
         if not kernel.exists(path):
+            # This fails as well, but the tap then sees what was asked for.
+            with contextlib.suppress(OSError):
+                load_from_host(root + path)
             raise OSError(f"{name}: cannot open shared object file: No such file or directory")
         frame = inspect.currentframe()
         assert frame and frame.f_back
