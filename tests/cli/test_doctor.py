@@ -114,11 +114,13 @@ def test_bad_usage(doctor, words, said):
     assert (status, said in text) == (2, True)
 
 
-def test_a_cache_that_cannot_be_made_is_named(doctor, tmp_path, monkeypatch):
+def test_a_cache_that_cannot_be_made_is_named_and_costs_nothing(
+    doctor, tmp_path, monkeypatch, caplog
+):
     (tmp_path / "file").touch()
     monkeypatch.setenv("PYTEST_NPU_CACHE", str(tmp_path / "file"))
-    status, text = doctor("sim-imx95-bsp6.12")
-    assert (status != 0, "set PYTEST_NPU_CACHE" in text) == (True, True)
+    status, _ = doctor("sim-imx95-bsp6.12")
+    assert (status, "PYTEST_NPU_CACHE" in caplog.text) == (0, True)
 
 
 def test_a_board_that_nothing_locates_is_bad_usage(doctor):

@@ -202,7 +202,8 @@ def test_a_board_that_loads_nothing_says_why_once(conformance):
         (["--board=sim-imx95", "--update-expected"], 2, "needs --expected FILE"),
         (["--board=sim-imx95", "--npu-baseline=b.json", *quick("ADD")], 2, "has --expected FILE"),
         (["--board=sim-imx95", "--model=."], 2, "is a folder"),
-        (["--board=imx95-evk", *quick("ADD")], 75, "1 skipped, 1 error"),
+        (["--board=imx95-evk", *quick("ADD")], 2, "--npu-host"),
+        (["--board=sim-imx95", "--npu-fault=no-boot", *quick("ADD")], 75, "1 skipped, 1 error"),
     ],
 )
 def test_a_run_that_cannot_start_says_why(conformance, args, status, words):

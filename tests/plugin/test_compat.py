@@ -1,6 +1,5 @@
 """What `compat` assumes of pytest's and xdist's private names, and that we can do without them."""
 
-import os
 import runpy
 import subprocess
 import sys
@@ -147,8 +146,8 @@ def test_xdists_node_and_scheduler(pytester):
     assert {name for name in vars(Scheduling) if name[0] != "_"} <= set(vars(BoardScheduling))
 
 
-def test_a_worker_and_only_a_worker_has_input(pytestconfig):
-    assert bool(compat.worker_input(pytestconfig)) == ("PYTEST_XDIST_WORKER" in os.environ)
+def test_a_worker_and_only_a_worker_has_input(pytestconfig, worker_id):
+    assert bool(compat.worker_input(pytestconfig)) == (worker_id != "master")
 
 
 #: Runs pytest three times. With "gone" or "changed", each private name is so for our code alone,
