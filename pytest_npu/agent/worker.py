@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+import zlib
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,14 @@ def _without_arrays(arrays: list[Array], message: bytes) -> bytes:
     return message[: len(message) - sum(array.nbytes for array in arrays)]
 
 
+def _checksum(outputs: Any) -> int:
+    total = 0
+    for output in outputs:
+        if output is not None and output.dtype.kind in PLAIN:
+            total = zlib.crc32(output.tobytes(), total)
+    return total
+
+
 class Worker:
     """Answers requests. Each names a method of this class or of its backend, with arguments."""
 
@@ -35,6 +44,8 @@ class Worker:
         self._chunks: list[bytes] = []
         #: Whether an inference has shown that all outputs are arrays of numbers.
         self._plain = False
+        #: The checksums of the outputs that ``time`` has seen.
+        self._timed: set[int] = set()
         #: The last request to invoke: what it starts with, its bytes, and its inputs in them.
         self._request_start: bytes | tuple[()] = ()
         self._request = bytearray()
@@ -87,9 +98,33 @@ class Worker:
             invoke()
             end = clock()
             times.append(end - start)
+            self._timed.add(_checksum(self._backend.outputs()))
             if end > deadline:
                 break
         return np.array([taken * 1e3 for taken in times])
+
+    def timed_results(self) -> int:
+        """How many different results ``time`` has seen since this was last asked."""
+        seen, self._timed = self._timed, set()
+        return len(seen)
+
+    def repeat(self, feeds: list[Any], key: str | None, runs: int, seconds: float) -> list[Any]:
+        """Run the feeds in turn. Return how often, and each new result with its feed's position."""
+        backend, deadline = self._backend, time.perf_counter() + seconds
+        seen: dict[tuple[int, int], Any] = {}
+        done = 0
+        while done < runs and len(seen) < 3 * len(feeds):
+            position = done % len(feeds)
+            if key is None:
+                outputs = backend.infer(feeds[position])[0]
+            else:
+                named = backend.run_signature(key, dict(feeds[position]))[0]
+                outputs = [named[name] for name in sorted(named)]
+            seen.setdefault((position, _checksum(outputs)), outputs)
+            done += 1
+            if time.perf_counter() > deadline:
+                break
+        return [done, [[position, outputs] for (position, _), outputs in seen.items()]]
 
     def close(self) -> None:
         """Free the model, so that the delegate releases its device and writes its caches."""

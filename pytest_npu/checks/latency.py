@@ -76,10 +76,12 @@ def measure_latency(
     inputs: Any = None,
     runs: int | None = None,
     warmup: int | None = None,
+    rows: Iterable[tuple[str, str]] = (),
 ) -> Latency:
     """Time one sample: ``inputs``, else the last that was set, else a generated one.
 
-    The inputs that were set are put back afterwards, and a model with state is reset.
+    The inputs that were set are put back afterwards, and a model with state is reset. One with no
+    state must give the same outputs each time, or this raises ``CheckFailed``.
     """
     __tracebackhide__ = True
     for name, value, least in (("runs", runs, 1), ("warmup", warmup, 0)):
@@ -96,8 +98,15 @@ def measure_latency(
         feed = as_feed(npu.model, inputs)
     npu.set_feed(feed)  # Inputs of another shape are an error: the test's model is not resized.
     times = _time(npu, feed, runs, warmup)
+    results = npu.timed_results()
     npu.reset_state()
     npu.set_feed(before)
+    if results > 1 and not npu.model.stateful:
+        cause = "the NPU's outputs change from run to run, though the model has no state"
+        remedy = "Call assert_parity(), and check the board's power, cooling and kernel log."
+        findings = [Finding("parity-mismatch", "error", cause, remedy)]
+        headline = f"One input gave {results} different results while it was timed."
+        raise CheckFailed(describe(headline, rows, findings), findings)
     assert npu.first_ms is not None
     return Latency.of(npu.first_ms, times, **_time_cpu(open_cpu, feed, runs, warmup))
 

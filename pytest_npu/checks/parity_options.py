@@ -133,10 +133,6 @@ class ParityOptions(_Limits):
         """Whether the reference is the source model, and not stored outputs or another model."""
         return self.expected is None and self.reference in REFERENCES
 
-    @property
-    def may_check_operators(self) -> bool:
-        return self.inner and self.against_source
-
 
 _L = TypeVar("_L", bound=_Limits)
 

@@ -47,6 +47,7 @@ class ModelFormat(Protocol[M]):
         """Make the first subgraph's operators read each tensor in ``given`` from a new input.
 
         No operator then passes its error on to the next. The new inputs follow the model's own.
+        Operators that ``outputs`` do not need may be left out; tensors keep their indices.
         """
 
     def perturb(self, model: M, seed: int) -> M:
@@ -56,7 +57,7 @@ class ModelFormat(Protocol[M]):
         """
 
 
-def jitter(values: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
-    """Move each value at random, by as much as rounding it to a half float could."""
-    factor = 1 + FLOAT_STEP * (rng.random(values.shape, np.float32) - 0.5)
+def jitter(values: NDArray[Any], rng: np.random.Generator, times: float = 1) -> NDArray[Any]:
+    """Move each value at random, by ``times`` as much as rounding it to a half float could."""
+    factor = 1 + times * FLOAT_STEP * (rng.random(values.shape, np.float32) - 0.5)
     return np.asarray(values * factor, values.dtype)

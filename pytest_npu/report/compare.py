@@ -177,7 +177,9 @@ def _parity(old: Figures, new: Figures) -> Iterator[Change]:
         return
     trend, parts = "", []
     size = abs((new.limit_used or 0) - (old.limit_used or 0))
-    if old.limit_used is not None and new.limit_used is not None:
+    # An id starts with the version of its limits. Shares of other limits say nothing of each other.
+    versions = {(each.inputs_id or "").rpartition("+")[2].rpartition(":")[0] for each in (old, new)}
+    if old.limit_used is not None and new.limit_used is not None and len(versions) == 1:
         low, high = sorted((old.limit_used, new.limit_used))
         noise = ERROR_FLOOR if old.inputs_id == new.inputs_id else ERROR_FLOOR_OTHER_INPUTS
         if high > low * ERROR_FACTOR and size > noise:

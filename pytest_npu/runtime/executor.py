@@ -61,6 +61,28 @@ class Executor(Protocol):
     def time_invokes(self, runs: int) -> list[float]:
         """Run the present inputs ``runs`` times. Return each time in ms, by the board's clock."""
 
+    def timed_results(self) -> int:
+        """How many different results ``time_invokes`` has seen since this was last asked."""
+        return 1
+
+    def repeat(
+        self, feeds: Sequence[Feed], signature: str | None, runs: int, seconds: float
+    ) -> tuple[int, list[tuple[int, Feed]]]:
+        """Run feeds of one shape in turn: at least once, at most ``runs`` times or ``seconds``.
+
+        Return the number of runs, and the results, each with the position of its feed. A runtime
+        that compares them on the board leaves out those that a feed has given before.
+        """
+        turn = feeds[:runs]
+        return len(turn), list(enumerate(self.run_feeds(turn, signature)))
+
+    def unload(self) -> Callable[[], None] | None:
+        """Free the NPU for another model, and return the call that loads this one again.
+
+        It does nothing, and returns ``None``, if that would lose state or cannot be done.
+        """
+        return None
+
     def input_shapes(self) -> dict[int, tuple[int, ...]]:
         """The present shape of each input of the first subgraph, by tensor index."""
 

@@ -17,7 +17,7 @@ from pytest_npu.checks.latency import Latency, measure_latency
 from pytest_npu.checks.observation import Observation
 from pytest_npu.checks.parity import InferenceAudit, Parity, compare
 from pytest_npu.checks.subject import Subject
-from pytest_npu.diagnosis import diagnose
+from pytest_npu.diagnosis import diagnose, summary_count
 from pytest_npu.errors import BoardError, CheckFailed, NpuError
 from pytest_npu.model import Model
 from pytest_npu.runtime import Inference, RemoteInterpreter
@@ -27,6 +27,13 @@ from pytest_npu.session.loading import convert_copy
 from pytest_npu.session.log import TestLog
 from pytest_npu.session.paths import located_parity
 from pytest_npu.stacks import compiler_of
+from pytest_npu.text import count
+
+
+def _left_on_cpu(copy: RemoteInterpreter, shipped: RemoteInterpreter) -> int:
+    """How many more nodes the delegate says that it left, for a runtime that hides its graph."""
+    ours, theirs = summary_count(copy.output), summary_count(shipped.output)
+    return (ours[1] - ours[0]) - (theirs[1] - theirs[0]) if ours and theirs else 0
 
 
 class NpuModel(LoadedModel):
@@ -101,7 +108,11 @@ class NpuModel(LoadedModel):
 
         def open_npu(model: Model) -> RemoteInterpreter:
             plain = converted and not compiler_of(model)
-            return self.open(convert_copy(device, plan, model) if plain else model, plan.options)
+            copy = self.open(convert_copy(device, plan, model) if plain else model, plan.options)
+            if copy.placement is None and (more := _left_on_cpu(copy, self.remote)) > 0:
+                copy.close()
+                raise BoardError(f"in the copy, {count(more, 'more node')} ran on the CPU")
+            return copy
 
         return Subject(
             executor=self.remote,
@@ -249,6 +260,6 @@ class LiveObservation(Observation):
         model, source = self._model, self._model.plan.source
         open_cpu = (lambda: model.open_cpu(source)) if source and cpu else None
         with self._checking() as remote:
-            self.latency = measure_latency(remote, open_cpu, **options)
+            self.latency = measure_latency(remote, open_cpu, rows=self.rows, **options)
         self.conditions = read_conditions(model.device.link)
         return self.latency

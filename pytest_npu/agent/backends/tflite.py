@@ -70,7 +70,10 @@ class TfliteBackend:
         start = time.perf_counter()
         interpreter.invoke()
         elapsed = time.perf_counter() - start
-        return [self._read(index) for index in self._outputs], elapsed
+        return self.outputs(), elapsed
+
+    def outputs(self) -> list[Any]:
+        return [self._read(index) for index in self._outputs]
 
     def _build(self, kernels: str, shapes: dict[int, list[int]]) -> Any:
         options, runtime = self._options, self._runtime
@@ -118,10 +121,15 @@ class TfliteBackend:
         self._count_lost()
         return [interpreter.get_input_details(), interpreter.get_output_details(), self._lost]
 
+    def unload(self) -> None:
+        """Free the interpreter, and so its part of the NPU, until ``rebuild``."""
+        if self._interpreter is not None:
+            self._last_shapes, self._interpreter = self._input_shapes(), None
+
     def rebuild(self) -> None:
         """Load the file again. Only that resets resource variables and an NPU's state."""
-        shapes, self._interpreter = self._input_shapes(), None
-        self._interpreter = self._build(self._options["kernels"], shapes)
+        self.unload()
+        self._interpreter = self._build(self._options["kernels"], self._last_shapes)
         self._shapes.clear()
 
     def _missing(self, interpreter: Any) -> int:

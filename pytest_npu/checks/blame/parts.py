@@ -9,8 +9,7 @@ from dataclasses import dataclass, replace
 from pytest_npu.checks.parity.entry_point import EntryPoint
 from pytest_npu.checks.parity.judge import JudgedRun, judge
 from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun
-from pytest_npu.checks.parity.measure.probes import Unavailable, attempt, editable
-from pytest_npu.checks.parity.measure.summary import summarize
+from pytest_npu.checks.parity.measure.probes import Room, Unavailable, attempt, editable
 from pytest_npu.checks.parity.reference.runs import HostRun, NoReference
 from pytest_npu.checks.parity.values import Sample, Values, same
 from pytest_npu.checks.parity_options import ParityOptions
@@ -67,7 +66,10 @@ def try_part(
         for number, values in enumerate(known)
     ]
     try:
-        with attempt(), subject.open_npu(plain) as npu:
+        with ExitStack() as stack, attempt():
+            npu = stack.enter_context(
+                Room(subject, stack).retrying(lambda: subject.open_npu(plain))
+            )
             # This executor is ours, so its state may be reset and its inputs resized.
             own = replace(subject, executor=npu, model=npu.model, source=source, reopen=lambda: npu)
             whole = EntryPoint.between(source, npu.model, 0)
@@ -75,7 +77,7 @@ def try_part(
             run.measure(samples)
     except (Unavailable, NoReference) as error:
         return Part(operators, source, plain, None, str(error))
-    judged = judge(run, summarize(run, "given"))
+    judged = judge(run, "given")
     why = f"its limits are not calibrated: {run.uncalibrated}"
     return Part(operators, source, plain, judged, why if judged.decision.unproven else "", limit)
 

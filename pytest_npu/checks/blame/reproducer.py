@@ -9,7 +9,7 @@ import numpy as np
 
 from pytest_npu.checks.blame.parts import Part
 from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun
-from pytest_npu.checks.parity.measure.operators import MEAN_STEPS
+from pytest_npu.checks.parity.measure.operator_stats import MEAN_STEPS
 from pytest_npu.checks.parity.measure.tensor_stats import FACTOR
 from pytest_npu.checks.parity.replay import alike_cases, folder_for, save_rows
 from pytest_npu.checks.parity.values import adapt, numbers

@@ -13,10 +13,10 @@ from pytest_npu.checks.blame.reproducer import write_part, write_whole
 from pytest_npu.checks.blame.result import Blame, Kind
 from pytest_npu.checks.parity.check import investigate
 from pytest_npu.checks.parity.entry_point import EntryPoint
-from pytest_npu.checks.parity.judge import JudgedRun, with_operators, wrong_tensors
-from pytest_npu.checks.parity.measure.operators import find_faults
-from pytest_npu.checks.parity.measure.probes import Unavailable, constants_differ
-from pytest_npu.checks.parity.measurements import Fault, OperatorCheck
+from pytest_npu.checks.parity.judge import JudgedRun
+from pytest_npu.checks.parity.measure.operators import OperatorChecker, check_operators
+from pytest_npu.checks.parity.measure.probes import constants_differ
+from pytest_npu.checks.parity.measurements import OperatorCheck, OperatorError
 from pytest_npu.checks.parity.reference.runs import NoReference
 from pytest_npu.checks.parity.render import render
 from pytest_npu.checks.parity.result import Parity, caveat_rows, combine
@@ -93,22 +93,28 @@ def blame_for(failure: Parity) -> Blame:
 
 
 def _operators_checked(judged: JudgedRun) -> tuple[JudgedRun, OperatorCheck]:
-    measurements = with_operators(judged.run, judged.measurements, judged.decision)
-    assert measurements.operators
-    return replace(judged, measurements=measurements), measurements.operators
+    operators = judged.measurements.operators or check_operators(judged.run)
+    return replace(
+        judged, measurements=replace(judged.measurements, operators=operators)
+    ), operators
 
 
 def _search(judged: JudgedRun) -> _Found:
     run, graph = judged.run, judged.run.entry.graph
     if not graph.operators:
         raise UsageError(f"{run.subject.model.name} has no operator to blame")
-    checked, wrong = _operators_checked(judged)[1], wrong_tensors(run, judged.decision)
+    checked, repeats = _operators_checked(judged)[1], judged.measurements.repeats
+    # An error such as a lost score has no tensor of its own.
+    wrong = [b.index for b in judged.decision.breaches if b.index is not None] or list(
+        graph.outputs
+    )
     if checked.faults:
         return _operator(run.subject, run.entry, graph, checked.faults)
     # The wrong tensor with the least behind it leaves the least to search.
     tensor = min(wrong, key=lambda index: len(graph.between((), [index])))
     operators = graph.between((), [tensor]) or [op.index for op in graph.operators]
-    if checked.reproduced.issuperset(wrong) and not run.unstable:
+    sound = checked.saw_worst and not checked.problem and not (repeats and repeats.unstable)
+    if sound and checked.reproduced.issuperset(wrong):
         headline = "No operator is wrong by itself: each is within rounding, and that builds up"
         note = "" if run.options.against_source else "or else the reference is not this model's"
         return _Found("build-up", graph, operators, tensor, headline, None, note)
@@ -118,7 +124,7 @@ def _search(judged: JudgedRun) -> _Found:
 
 
 def _operator(
-    subject: Subject, entry: EntryPoint, graph: Subgraph, faults: Sequence[Fault]
+    subject: Subject, entry: EntryPoint, graph: Subgraph, faults: Sequence[OperatorError]
 ) -> _Found:
     """``entry.graph`` is ``graph``, or a copy of it that was made the first of its model."""
     fault = next((f for f in faults if (graph.index, f.operator) in subject.delegated), faults[0])
@@ -137,7 +143,9 @@ def _operator(
     return replace(found, part=None, note=f"alone {alone}, so the reproducer is the whole model")
 
 
-def _inside(subject: Subject, entry: EntryPoint, graph: Subgraph, fault: Fault) -> _Found | None:
+def _inside(
+    subject: Subject, entry: EntryPoint, graph: Subgraph, fault: OperatorError
+) -> _Found | None:
     """Go on into a loop's body or a branch, with what the operator passed to it at first."""
     source, tensors = subject.source, entry.graph.tensors
     for index in graph.operators[fault.operator].calls if source else ():
@@ -147,13 +155,17 @@ def _inside(subject: Subject, entry: EntryPoint, graph: Subgraph, fault: Fault) 
         passed = inputs[len(inputs) - len(body.inputs) :]
         if not any(key[0] in source.called_from(index) for key in subject.delegated):
             continue
-        with suppress(Unavailable, ModelError):
+        with suppress(ModelError):
             samples = [
                 Sample(tuple(known[n] if n in known else tensors[n].array() for n in passed))
                 for known in fault.history
             ]
             inner = EntryPoint.exposing(source.format.promote(source, index), 0)
-            if faults := find_faults(subject, inner, samples)[0]:
+            if (
+                faults := OperatorChecker(subject, inner, samples)
+                .check(left_out=set(), strict=False)
+                .faults
+            ):
                 return _operator(subject, inner, body, faults)
     return None
 

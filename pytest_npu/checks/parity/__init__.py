@@ -1,8 +1,8 @@
 """Whether the NPU gives the reference's results. docs/how-parity-works.md explains the method.
 
 ``check`` drives three steps. ``measure/`` runs the samples of ``inputs/`` on the NPU and on the
-``reference/``, and sums them up as plain ``measurements``. ``decide`` turns those into a status,
-or asks for more evidence. ``render`` writes the result and its message.
+``reference/``, and sums them up as plain ``measurements``. ``decide`` turns those into a status.
+``render`` writes the result and its message.
 """
 
 from pytest_npu.checks.parity.check import compare

@@ -4,19 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
+from pytest_npu.checks.parity.decide import REPEATS
 from pytest_npu.checks.parity.entry_point import EntryPoint
 from pytest_npu.checks.parity.inputs.generate import (
     STYLES,
     default_count,
     generate,
+    larger_count,
     quantizer_range,
 )
 from pytest_npu.checks.parity.inputs.given import annotated, given_samples
 from pytest_npu.checks.parity.judge import JudgedRun, judge
 from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun
-from pytest_npu.checks.parity.measure.summary import summarize
+from pytest_npu.checks.parity.measure.repeats import repeat
+from pytest_npu.checks.parity.measurements import OperatorCheck
 from pytest_npu.checks.parity.reference.runs import NoReference, reference_name
 from pytest_npu.checks.parity.render import render, undecided
 from pytest_npu.checks.parity.result import Parity, combine
@@ -58,7 +62,7 @@ def investigate(subject: Subject, inputs: Any, options: ParityOptions) -> list[O
             outcomes = [on_samples(ComparisonRun(subject, entry, options), samples, "given")]
         if isinstance(outcomes[0], JudgedRun):
             outcomes[0] = outcomes[0].given(left_out=[*_skipped(entries, options, unread)])
-        pairs = [rechecked(outcome) for outcome in outcomes]
+        pairs = [rechecked(repeated(outcome)) for outcome in outcomes]
         return [first for first, _ in pairs] + [failure for _, failure in pairs if failure]
 
 
@@ -109,7 +113,12 @@ def inputs_restored(subject: Subject) -> Iterator[None]:
             list(executor.run_feeds([{}]))
 
 
-def on_samples(run: ComparisonRun, samples: Iterable[Sample], origin: str) -> Outcome:
+def on_samples(
+    run: ComparisonRun,
+    samples: Iterable[Sample],
+    origin: str,
+    operators: OperatorCheck | None = None,
+) -> Outcome:
     __tracebackhide__ = True
     subject, entry, options = run.subject, run.entry, run.options
     try:
@@ -120,7 +129,7 @@ def on_samples(run: ComparisonRun, samples: Iterable[Sample], origin: str) -> Ou
         return undecided(subject.rows, reference_name(options), cause, remedy, str(error))
     if not run.count:
         raise UsageError("inputs: expected at least one sample, given none")
-    return judge(run, summarize(run, origin))
+    return judge(run, origin, operators)
 
 
 def on_generated(subject: Subject, entry: EntryPoint, options: ParityOptions) -> Outcome:
@@ -136,11 +145,24 @@ def on_generated(subject: Subject, entry: EntryPoint, options: ParityOptions) ->
     for (ours, _), shape in zip(entry.inputs, shapes, strict=True):
         check_size(ours, shape)
     known = all(quantizer_range(entry.graph, ours) for ours, _ in entry.inputs)
+
+    def measured(style: int, number: int, operators: OperatorCheck | None = None) -> Outcome:
+        __tracebackhide__ = True
+        run = ComparisonRun(subject, entry, options)
+        # A user's limit was chosen for ordinary inputs.
+        samples = generate(
+            entry.graph, shapes, number, options.seed, style, extremes=run.by_default
+        )
+        return on_samples(run, samples, "generated", operators)
+
     outcomes: list[Outcome] = []
+    more = options.samples or larger_count(entry.source, entry.graph)
     for style in range(len(STYLES)):
         number = options.samples or default_count(entry.source, entry.graph) * (2 if style else 1)
-        samples = generate(entry.graph, shapes, number, options.seed, style)
-        outcome = on_samples(ComparisonRun(subject, entry, options), samples, "generated")
+        outcome = measured(style, number)
+        if more > number and isinstance(outcome, JudgedRun) and outcome.decision.wants_more_samples:
+            operators = outcome.measurements.operators
+            outcome = measured(style, more, operators and replace(operators, saw_worst=False))
         if not isinstance(outcome, JudgedRun) or outcome.measurements.reference_nan:
             outcomes.append(outcome)
             continue
@@ -150,6 +172,14 @@ def on_generated(subject: Subject, entry: EntryPoint, options: ParityOptions) ->
             return outcome
         outcomes.insert(0, outcome)
     return outcomes[0]
+
+
+def repeated(outcome: Outcome) -> Outcome:
+    """Repeat some of its inputs, unless it has failed already."""
+    __tracebackhide__ = True
+    if isinstance(outcome, Parity) or outcome.decision.breaches:
+        return outcome
+    return outcome.given(repeats=repeat(outcome.run, REPEATS))
 
 
 def rechecked(outcome: Outcome) -> tuple[Outcome, JudgedRun | None]:

@@ -13,13 +13,10 @@ from pytest_npu.text import count, percent
 
 Status = Literal["passed", "failed", "inconclusive"]
 
-#: Up to this many times its limit, an error may be rounding that built up.
-DOUBTFUL = 4.0
-#: Above this share of its limit, an error is unusual enough to check the operators too.
-UNUSUAL = 0.55
-#: The user did not ask for that check, so an operator must be this many times beyond rounding.
-#: The second figure is for sums of products, which leave an NPU less freedom than its tables do.
-GROSS = (4.0, 1.5)
+#: Correct operators can add up to this many times a tensor's limit.
+BUILD_UP = 4.0
+#: So many repeats show, with a chance of 99.8%, an error that comes once in 50 inferences.
+REPEATS = 300
 
 _BLAME = "call blame(), or run pytest with --npu-blame, to find the operator and get a reproducer"
 _INPUTS = (
@@ -28,6 +25,7 @@ _INPUTS = (
 )
 _REAL_INPUTS = "pass real inputs that give clearly different results: assert_parity(inputs)"
 _OWN_LIMIT = "set a limit of your own, such as max_steps, min_cosine or (for a task) max_drop"
+_UNSTABLE = "changes between two runs on the same input, from the same state"
 _LABELS = "check the labels (a background class shifts them by one) and the preprocessing"
 
 
@@ -41,15 +39,8 @@ class Breach:
 
 
 @dataclass(frozen=True)
-class NeedOperators:
-    """A request to fill in ``Measurements.operators``, to explain these errors, and ask again."""
-
-    breaches: Sequence[Breach]
-
-
-@dataclass(frozen=True)
 class Decision:
-    """A status with its reasons. The last three fields say what other inputs could still show."""
+    """A status with its reasons. The last four fields say what other inputs could still show."""
 
     status: Status
     #: The cause and the remedy, unless it passed.
@@ -68,26 +59,24 @@ class Decision:
     constant_would_pass: list[str]
     #: Nothing is wrong, but a constant would have passed for every calibrated output.
     wants_other_inputs: bool
+    #: Nothing is wrong, but the outputs are all the evidence, so more samples could show more.
+    wants_more_samples: bool
     #: Outputs that met a user's limit while repeating themselves. The NPU may be dead.
     recheck: list[int]
 
 
-Answer = Decision | NeedOperators
-
-
-def decide(m: Measurements) -> Answer:
+def decide(m: Measurements) -> Decision:
     """Apply the rules in order. docs/how-parity-works.md lists them under the same numbers."""
-    caveats, notes, operators = list(m.caveats), list(m.notes), m.operators
-    # 1. Hold each tensor, and the task, to its limit.
+    caveats, notes = list(m.caveats), list(m.notes)
+    # 1. Hold each tensor, the task and each operator to its limit.
+    unstable = m.repeats.unstable if m.repeats else ()
     uses = {index: _limit_use(tensor) for index, tensor in m.tensors.items()}
+    uses |= dict.fromkeys(unstable, LimitUse(math.inf, _UNSTABLE))
     breaches = _breaches(m, uses)
 
-    # 2. Excuse errors that correct operators add up to.
-    built_up = False
-    if breaches and m.options.may_check_operators and all(_doubtful(m, b) for b in breaches):
-        if operators is None:
-            return NeedOperators(breaches)
-        built_up = not operators.faults and {b.index for b in breaches} <= operators.reproduced
+    # 2. Correct operators vouch for the tensors that they add up to.
+    vouched = _vouched(m)
+    built_up = bool(breaches) and all(_built_up(m, breach, vouched) for breach in breaches)
     if built_up:
         worst = max(breaches, key=lambda breach: breach.use.ratio)
         caveats.append(
@@ -100,49 +89,38 @@ def decide(m: Measurements) -> Answer:
     unproven = [breach for breach in breaches if breach.use.guessed]
     breaches = [breach for breach in breaches if not breach.use.guessed]
 
-    # 4. Look for a wrong operator that the limits let through.
-    strict = m.options.deep or m.constants_differ
-    unusual = any(use.gradual and use.ratio > UNUSUAL for use in uses.values())
-    if not breaches and (strict or (unusual and m.options.may_check_operators)):
-        if operators is None:
-            return NeedOperators([])
-        breaches = [
-            Breach(None, f"{fault.label}, given the same inputs, {fault.use.text}", fault.use)
-            for fault in operators.faults
-            if strict or fault.use.ratio > GROSS[fault.has_macs]
-        ]
-    if m.constants_differ and operators and operators.problem:
-        caveats.append(
-            "the file's constants are not the source's, and its operators could not be "
-            f"checked one by one: {operators.problem}"
-        )
-
-    # 5. A recheck asks only whether the NPU is dead, so no other error counts.
+    # 4. A recheck asks only whether the NPU is dead, so no other error counts.
     if m.recheck_of:
+        wrong = {breach.index for breach in breaches + unproven}
         breaches = [
-            replace(breach, text=f"{m.tensors[breach.index].label} does not follow the input")
-            for breach in breaches + unproven
-            if breach.index is not None and m.tensors[breach.index].variation.npu_repeats
+            Breach(index, f"{tensor.label} does not follow the input", _at_least_wrong(uses[index]))
+            for index, tensor in m.tensors.items()
+            if tensor.variation.npu_repeats and wrong & {index, None}
         ]
         notes.append(f"inputs were generated, since the {m.recheck_of} ones were too alike")
 
-    # 6. Fail on an error that is left. Otherwise pass, unless the run proved nothing.
-    weak = _constant_would_pass(m)
+    # 5. Fail on an error that is left. Otherwise pass, unless the run proved nothing.
+    weak = _constant_would_pass(m, vouched)
     too_alike = 0 < len(weak) == len(m.calibrated)
     doubts = _doubts(m, unproven, weak if too_alike and not m.supplemented else [])
     reason = _mismatch(m, breaches) if breaches else next(doubts, None)
     status: Status = "failed" if breaches else "inconclusive" if reason else "passed"
 
-    # 7. Say what a pass did not prove.
-    caveats += m.left_out
+    # 6. Say what a pass did not prove.
+    caveats += [*_unchecked(m), *_too_few_repeats(m), *m.left_out]
     for names in filter(None, (m.unconfirmed, () if reason or m.supplemented else weak)):
         caveats.append(f"a constant would have passed for {_outputs(names)}")
     hardly_change = all(tensor.variation.constant_would_pass for tensor in m.tensors.values())
     if not reason and m.tensors and not m.calibrated and hardly_change:
         notes.append(f"the outputs hardly change over {m.inputs}")
     repeating = [n for n, t in m.tensors.items() if t.user_limit and t.variation.npu_repeats]
-    more = too_alike and not (breaches or unproven), [] if breaches else repeating
-    return Decision(status, reason, uses, breaches, unproven, built_up, caveats, notes, weak, *more)
+    calibrated = m.calibrated == m.outputs and not (m.task or m.recheck_of)
+    return Decision(
+        *(status, reason, uses, breaches, unproven, built_up, caveats, notes, weak),
+        wants_other_inputs=too_alike and not (breaches or unproven),
+        wants_more_samples=calibrated and not (breaches or unproven or vouched >= set(m.outputs)),
+        recheck=[] if breaches else repeating,
+    )
 
 
 def _limit_use(tensor: TensorMeasurement) -> LimitUse:
@@ -154,11 +132,13 @@ def _limit_use(tensor: TensorMeasurement) -> LimitUse:
         text = "does not follow the input: it is the same for every sample"
     elif tensor.variation.npu_uniform and (tensor.user_limit or use.guessed):
         text = "holds one and the same value throughout, where the reference's values differ"
-    elif tensor.unstable:
-        text = "changes between two runs on the same input, though the model has no state"
     else:
         return use
-    return LimitUse(max(use.ratio, 1.01), text)
+    return _at_least_wrong(LimitUse(use.ratio, text))
+
+
+def _at_least_wrong(use: LimitUse) -> LimitUse:
+    return replace(use, ratio=max(use.ratio, 1.01))
 
 
 def _breaches(m: Measurements, uses: dict[int, LimitUse]) -> list[Breach]:
@@ -166,20 +146,65 @@ def _breaches(m: Measurements, uses: dict[int, LimitUse]) -> list[Breach]:
     beyond = [index for index, use in uses.items() if not use.ratio <= 1]
     beyond.sort(key=lambda index: (m.tensors[index].role != "output", -uses[index].ratio))
     task = [Breach(None, m.task.use.text, m.task.use)] if m.task and m.task.use.ratio > 1 else []
-    return task + [Breach(n, f"{m.tensors[n].label} {uses[n].text}", uses[n]) for n in beyond]
+    tensors = [Breach(n, f"{m.tensors[n].label} {uses[n].text}", uses[n]) for n in beyond]
+    faults = m.operators.faults if m.operators else []
+    operators = [
+        Breach(None, f"{f.label}, given the same inputs, {f.use.text}", f.use) for f in faults
+    ]
+    return task + tensors + operators
 
 
-def _doubtful(m: Measurements, breach: Breach) -> bool:
-    if breach.index is None or not breach.use.gradual:
+def _vouched(m: Measurements) -> frozenset[int]:
+    """The tensors in which the shipped file equals a copy whose operators are all right."""
+    sound = m.operators and not (m.operators.problem or m.operators.faults)
+    return m.operators.reproduced if m.operators and sound else frozenset()
+
+
+def _built_up(m: Measurements, breach: Breach, vouched: frozenset[int]) -> bool:
+    if breach.index is None or breach.index not in vouched or not breach.use.gradual:
         return False
-    return breach.use.ratio <= DOUBTFUL or m.tensors[breach.index].kind == "decided"
+    near = breach.use.ratio <= BUILD_UP or m.tensors[breach.index].kind == "decided"
+    return near and m.options.against_source and bool(m.operators and m.operators.saw_worst)
 
 
-def _constant_would_pass(m: Measurements) -> list[str]:
+def _constant_would_pass(m: Measurements, vouched: frozenset[int]) -> list[str]:
     """The calibrated outputs for which a constant would have passed, and for their heads too."""
     sensitive = {n: t for n, t in m.tensors.items() if not t.variation.constant_would_pass}
     covered = set(sensitive).union(*(tensor.feeds for tensor in sensitive.values()))
+    covered |= {n for n, t in m.tensors.items() if n in vouched and t.variation.npu_changed}
     return [m.tensors[index].name for index in m.calibrated if index not in covered]
+
+
+def _unchecked(m: Measurements) -> Iterator[str]:
+    """Caveats for what the check of the operators leaves open."""
+    if not (found := m.operators) or found.faults:
+        return
+    if found.problem and found.checked:
+        yield f"only {found.checked} of {found.total} operators were checked: {found.problem}"
+    elif found.problem:
+        heads = len(m.tensors) - len(m.outputs)
+        plus, rest = (
+            (f", plus {count(heads, 'inner tensor')}", "others") if heads else ("", "inner tensors")
+        )
+        why = f"no copy could show the {rest} ({found.problem})"
+        if found.problem.startswith("no converter"):
+            why = f"no converter for the {rest}"
+        yield f"outputs only{plus}: {why}"
+    elif found.total and (other := [n for n in m.calibrated if n not in found.reproduced]):
+        names = _outputs([m.tensors[index].name for index in other])
+        yield f"the operators were checked in a copy that differs from the shipped file in {names}"
+
+
+def _too_few_repeats(m: Measurements) -> Iterator[str]:
+    if not m.repeats or m.repeats.unstable or m.repeats.runs >= REPEATS:
+        return
+    if m.repeats.problem:
+        yield f"no input was repeated, so no rare error is ruled out: {m.repeats.problem}"
+        return
+    # With no error in n runs, a rate above 3 / n is ruled out with a confidence of 95%.
+    runs = m.repeats.runs
+    ruled_out = f"only errors more frequent than 1 in {runs // 3}" if runs >= 6 else "no rare error"
+    yield f"only {runs} of {REPEATS} repeats fitted in the time, which rules out {ruled_out}"
 
 
 def _mismatch(m: Measurements, breaches: list[Breach]) -> tuple[str, str]:

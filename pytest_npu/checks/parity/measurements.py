@@ -43,8 +43,6 @@ class TensorMeasurement:
     variation: Variation = Variation()  # noqa: RUF009
     #: What is wrong whatever the limit, such as a NaN or another shape.
     broken: str = ""
-    #: It differed between two runs of one sample.
-    unstable: bool = False
     reference_nan: bool = False
     #: How far off it is, if that is more than a few steps and it has no limit at all.
     unexplained: str = ""
@@ -62,36 +60,64 @@ class TaskMeasurement:
 
 
 @dataclass(frozen=True)
-class Fault:
-    """An operator whose result is beyond rounding when the reference gets the same inputs."""
+class OperatorError:
+    """How far one result of an operator is off, when the reference gets the same inputs."""
 
     operator: int
     tensor: int
     label: str
     use: LimitUse
-    #: It sums products, as a convolution does.
-    has_macs: bool
-    #: The NPU's tensors in the samples that show it.
+    #: If it is wrong, what it read and wrote on the NPU in each sample.
     history: Sequence[Values] = ()
     #: The most that one value may be off, if the operator rounds just once.
     limit: float | None = None
+    #: In stored units.
+    peak: float = 0
+    rms: float = 0
+    #: The CPU may lack a kernel for it, and the reference gave one value throughout.
+    flat: bool = False
+
+    @property
+    def wrong(self) -> bool:
+        return not self.use.ratio <= 1
 
 
 @dataclass(frozen=True)
 class OperatorCheck:
-    """The result of checking each operator alone, on a copy that shows every tensor."""
+    """The result of checking each operator alone, on copies that show every tensor."""
 
     #: In graph order.
-    faults: Sequence[Fault] = ()
-    #: Those of the wrong tensors for which the copy gave the very same values again.
+    errors: Sequence[OperatorError] = ()
+    #: The tensors for which the copies gave the very same values as the shipped file.
     reproduced: frozenset[int] = frozenset()
-    #: Why the check could not be made.
+    #: Why some operators, or all, could not be checked.
+    problem: str = ""
+    #: How many operators were checked, and of how many.
+    checked: int = 0
+    total: int = 0
+    #: The worst sample of the run was among those checked.
+    saw_worst: bool = True
+
+    @property
+    def faults(self) -> list[OperatorError]:
+        return [error for error in self.errors if error.wrong]
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """What came of running the same inputs again and again."""
+
+    #: Those that gave the same results, up to the first that did not.
+    runs: int
+    #: The outputs that changed.
+    unstable: Collection[int] = ()
+    #: Why there were none.
     problem: str = ""
 
 
 @dataclass(frozen=True)
 class Measurements:
-    """All that is known of one entry point. The driver adds the last five fields as it learns."""
+    """All that is known of one entry point. The driver adds the last fields as it learns."""
 
     #: By index in the source graph, with the outputs first.
     tensors: Mapping[int, TensorMeasurement]
@@ -108,10 +134,10 @@ class Measurements:
     partitions_lost: int = 0
     #: The name and index of an operator for which the reference wrongly gave zeros.
     zeros_from: str = ""
-    #: The shipped file's constants are not the source's.
-    constants_differ: bool = False
-    #: The answer to ``NeedOperators``.
+    #: ``None`` if the options do not ask for it.
     operators: OperatorCheck | None = None
+    #: ``None`` until the rest has passed.
+    repeats: Repeats | None = None
     #: Caveats for the signatures and files that were not compared.
     left_out: Sequence[str] = ()
     #: The answer to ``Decision.recheck``: outputs for which a constant would have passed that too.

@@ -102,7 +102,7 @@ def _judge(
     if not entry.source.stateful:
         samples = (sample for sample in samples if sample.subgraph == entry.graph.index)
     outcome = check.on_samples(ComparisonRun(subject, entry, options), samples, "recorded")
-    outcome, failure = check.rechecked(outcome)
+    outcome, failure = check.rechecked(check.repeated(outcome))
     outcomes = [outcome]
     can_generate = options.expected is None and entry.inputs
     if isinstance(outcome, JudgedRun) and outcome.decision.wants_other_inputs and can_generate:

@@ -8,11 +8,16 @@ from pathlib import Path
 from pytest_npu.checks.parity.entry_point import signature_of
 from pytest_npu.checks.parity.judge import JudgedRun
 from pytest_npu.checks.parity.measure.tensor_stats import LIMITS_VERSION
+from pytest_npu.checks.parity.measurements import OperatorError
 from pytest_npu.checks.parity.replay import save_replay, worst_values
 from pytest_npu.checks.parity.result import Parity, TensorParity, caveat_rows
 from pytest_npu.checks.parity.values import fingerprint
 from pytest_npu.findings import Finding, describe
+from pytest_npu.model import Trait
 from pytest_npu.text import count
+
+#: A result lists this many operators: the heads, and then those nearest to their limits.
+_LISTED = 16
 
 
 def undecided(
@@ -46,7 +51,8 @@ def render(judged: JudgedRun | Parity) -> Parity:
     findings += [Finding("parity-inconclusive", "note", note) for note in notes]
     ratios = [use.ratio for use in decision.uses.values() if use.ratio <= 1 or decision.built_up]
     ratios += [breach.use.ratio for breach in decision.breaches + decision.unproven]
-    limits = LIMITS_VERSION, list(run.tolerances.values())
+    # A user's limits mean the same in every version, so only the calibrated ones are marked.
+    limits, mark = (1, list(run.tolerances.values())), f"v{LIMITS_VERSION}:" * bool(run.calibrated)
     result = Parity(
         status=decision.status,
         summary="",
@@ -54,9 +60,9 @@ def render(judged: JudgedRun | Parity) -> Parity:
         reference=run.reference,
         samples=run.count,
         findings=tuple(findings),
-        tensors=tuple(_tensor(judged, index) for index in run.index2stats),
+        tensors=(*(_tensor(judged, index) for index in run.index2stats), *_operators(judged)),
         limit_used=float(max(ratios, default=0)),
-        inputs_id=fingerprint((), run.inputs_id, run.reference, limits, options.inner)[:16],
+        inputs_id=mark + fingerprint((), run.inputs_id, run.reference, limits, options.inner)[:16],
         task={"name": run.task.name, **run.task.figures()} if run.task else None,
         deep=options.deep,
         replay=replay,
@@ -83,10 +89,11 @@ def _failure_rows(judged: JudgedRun, replay: Path | None) -> list[tuple[str, str
 def _offer(judged: JudgedRun, index: int) -> str:
     tensor = judged.measurements.tensors[index]
     variation, generated = tensor.variation, judged.measurements.origin == "generated"
-    if tensor.broken or tensor.unstable or variation.npu_uniform:
+    repeats = judged.measurements.repeats
+    if tensor.broken or (repeats and index in repeats.unstable) or variation.npu_uniform:
         return f"no tolerance lets {tensor.label} pass"
-    repeats = variation.npu_constant or (generated and variation.npu_repeats)
-    but = ", if it followed the input" if repeats else ""
+    constant = variation.npu_constant or (generated and variation.npu_repeats)
+    but = ", if it followed the input" if constant else ""
     return f"{tensor.label} would pass with {judged.run.metrics[index].would_pass()}{but}"
 
 
@@ -109,6 +116,42 @@ def _tensor(judged: JudgedRun, index: int) -> TensorParity:
         cosine=metrics.cosine if metrics else None,
         snr_db=metrics.snr_db if metrics else None,
     )
+
+
+def _operators(judged: JudgedRun) -> list[TensorParity]:
+    run, found = judged.run, judged.measurements.operators
+    graph, listed = run.entry.graph, []
+
+    def is_head(error: OperatorError) -> bool:
+        hides = Trait.SQUASHES | Trait.SELECTS | Trait.DEQUANTIZES
+        return any(
+            op.has(hides)
+            or not all(graph.tensors[n].is_float or graph.tensors[n].scales for n in op.outputs)
+            for op in graph.consumers(error.tensor)
+            if set(op.outputs) & set(graph.outputs)
+        )
+
+    errors = [
+        e for e in (found.errors if found else ()) if e.wrong or e.tensor not in run.index2stats
+    ]
+    errors.sort(key=lambda error: (not error.wrong, not is_head(error), -error.use.ratio))
+    for error in errors[:_LISTED]:
+        tensor = graph.tensors[error.tensor]
+        scale = max(tensor.scales) if tensor.is_quantized else 1.0
+        listed.append(
+            TensorParity(
+                name=tensor.name,
+                role="head" if is_head(error) else "waypoint",
+                signature=signature_of(run.entry.source, graph.index),
+                passed=not error.wrong,
+                limit_used=float(error.use.ratio),
+                detail=f"given the same inputs, {error.use.text}",
+                max_error=error.peak * scale,
+                rms_error=error.rms * scale,
+                max_steps=error.peak if tensor.is_quantized else None,
+            )
+        )
+    return listed
 
 
 def _summary(result: Parity) -> str:

@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
-import math
-from collections import deque
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 from pytest_npu.checks.parity.values import is_numeric
 from pytest_npu.model import Operator, Subgraph, Tensor, Trait
 
-Role = Literal["output", "head", "waypoint", "operator"]
+Role = Literal["output", "head", "operator"]
 #: ``rounded`` values may be a little off, a ``decided`` one (a class, a chosen box) may flip
 #: altogether where the choice was close, and an ``exact`` one owes nothing to rounding.
 Kind = Literal["exact", "rounded", "decided"]
 
-_SQUASHES = Trait.SQUASHES | Trait.DEQUANTIZES
 MAX_HEADS = 32
-WAYPOINTS = 16
-#: Elements for each inference: of one optional tensor, and of all waypoints together.
-_BUDGET = 1 << 20
+#: Elements of all heads together, for each inference.
+_BUDGET = 1 << 24
 
 
 @dataclass(frozen=True, eq=False)
 class SelectedTensor:
     """A tensor to be compared, and how.
 
-    A *head* is what the network computes before softmax, arg-max or post-processing hides the
-    detail. A *waypoint* is an intermediate tensor on the way there.
+    A *head* is a result that the NPU hands to the CPU, whose softmax, arg-max or post-processing
+    may then hide the detail.
     """
 
     tensor: Tensor
@@ -38,7 +34,7 @@ class SelectedTensor:
     step: float | None
     #: What messages call it.
     label: str
-    #: For a head, the outputs that are computed from it.
+    #: For a head, the outputs that the CPU computes from it.
     feeds: Collection[int] = ()
 
 
@@ -89,55 +85,18 @@ class GraphAnalysis:
         tensor = self.graph.tensors[index]
         return index in self.live and is_numeric(tensor) and bool(self.graph.producer(index))
 
-    def inner(self, outputs: Iterable[int]) -> list[SelectedTensor]:
-        """The tensors behind these outputs that show what the outputs may hide."""
-        outputs = list(outputs)
-        head2feeds: dict[int, list[int]] = {}
+    def heads(self, outputs: Collection[int], on_npu: Collection[int]) -> list[SelectedTensor]:
+        """The results of the operators ``on_npu`` from which the CPU computes these outputs."""
+        graph, head2feeds = self.graph, dict[int, list[int]]()
+        made = {index for number in on_npu for index in graph.operators[number].outputs}
         for output in outputs:
-            for head in self._heads(output):
-                head2feeds.setdefault(head, []).append(output)
-        heads = [index for index in head2feeds if index not in self.graph.outputs][:MAX_HEADS]
-        taken = {*heads, *self.graph.outputs}
-        return [
-            *(self.select(index, "head", head2feeds[index]) for index in sorted(heads)),
-            *(self.select(index, "waypoint") for index in self._waypoints(outputs, taken)),
+            tail = (graph.operators[number] for number in graph.between(made, [output]))
+            for index in made.intersection(n for op in tail for n in op.inputs):
+                if self.can_expose(index) and index not in graph.outputs:
+                    head2feeds.setdefault(index, []).append(output)
+        chosen = sorted(head2feeds, key=lambda index: (graph.tensors[index].size, index))[
+            :MAX_HEADS
         ]
-
-    def _heads(self, output: int) -> list[int]:
-        """Walk back to the last products, and take what is squashed or decided on the way."""
-        found, met, pending = [], set(), deque([(output, False)])
-        while pending:
-            index, hidden = pending.popleft()
-            op = self.graph.producer(index)
-            if op is None or index in met or not self.can_expose(index):
-                continue
-            met.add(index)
-            last = self.graph.macs(op) > 0
-            fits = self.graph.tensors[index].size <= _BUDGET * (16 if last else 1)
-            # A mere reshaping shows no more than its input, which still has its channels.
-            passes_on = op.has(Trait.RESHAPES) or not fits
-            if fits and (last or (hidden and not passes_on)) and self.kinds.get(index) == "rounded":
-                found.append(index)
-            if not last:
-                hides = op.has(_SQUASHES) or self.kinds.get(index) == "decided"
-                pending.extend((n, hides or (hidden and passes_on)) for n in op.inputs if n >= 0)
-        return found
-
-    def _waypoints(self, outputs: list[int], taken: set[int]) -> list[int]:
-        """The smallest result in each part of the graph. Later layers can wash an error out."""
-        graph = self.graph
-        candidates = [
-            graph.tensors[index]
-            for op in (graph.operators[n] for n in graph.between((), outputs))
-            for index in op.outputs[:1]
-            if graph.macs(op) and index not in taken and self.can_expose(index)
-        ]
-        stride = math.ceil(len(candidates) / WAYPOINTS) or 1
-        chosen = [
-            min(reversed(candidates[start : start + stride]), key=lambda tensor: tensor.size)
-            for start in range(0, len(candidates), stride)
-        ]
-        chosen.sort(key=lambda tensor: tensor.size)
-        while sum(tensor.size for tensor in chosen) > _BUDGET:
+        while sum(graph.tensors[index].size for index in chosen) > _BUDGET:
             chosen.pop()
-        return sorted(tensor.index for tensor in chosen)
+        return [self.select(index, "head", head2feeds[index]) for index in sorted(chosen)]

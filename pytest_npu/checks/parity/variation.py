@@ -27,6 +27,8 @@ class Variation:
 
     #: The NPU gave one result for all samples, while the reference mostly changed.
     npu_constant: bool = False
+    #: The NPU gave more than one result.
+    npu_changed: bool = True
     #: The NPU repeated its last result at least as often as it changed it, as with one sample.
     npu_repeats: bool = False
     #: Within each sample the NPU's values are all equal, while the reference's are not.

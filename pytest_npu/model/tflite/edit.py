@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import struct
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -17,7 +16,7 @@ from pytest_npu.model.model import Model
 from pytest_npu.model.tflite.flatbuffer import File
 from pytest_npu.model.tflite.objects import editing, inline_options, pack, unpack
 from pytest_npu.model.tflite.reader import CALL_OPTIONS, snake_case
-from pytest_npu.model.tflite.splice import Splice
+from pytest_npu.model.tflite.splice import MODEL, OPERATOR, SIGNATURE, SUBGRAPH, Splice
 
 __all__ = ["cut", "cut_operators", "expose", "pack", "promote", "repair", "unchain", "unpack"]
 
@@ -42,11 +41,11 @@ def expose(model: Model, tensors: Iterable[int], subgraph: int = 0) -> Model:
         splice = Splice(model.data)
         tables = splice.root.tables(2)
         graphs = [splice.old(table) for table in tables]
-        graphs[subgraph] = splice.changed(tables[subgraph], {2: splice.numbers(outputs)}, [5])
+        graphs[subgraph] = splice.changed(tables[subgraph], {2: splice.numbers(outputs)}, SUBGRAPH)
         changes = {2: splice.tables(graphs)}
         if model.signatures:
             changes[7] = _signatures_with(splice, subgraph, named)
-        data = splice.finish(splice.changed(splice.root, changes, [0]))
+        data = splice.finish(splice.changed(splice.root, changes, MODEL))
     graphs_after = (replace(g, outputs=outputs) if g is graph else g for g in model.subgraphs)
     signatures = {
         key: replace(entry, outputs=entry.outputs | named) if entry.subgraph == subgraph else entry
@@ -63,7 +62,7 @@ def _signatures_with(splice: Splice, subgraph: int, outputs: dict[str, int]) -> 
     for table in splice.root.tables(7):
         if table.scalar(4, "I") == subgraph:
             entries = splice.tables([*map(splice.old, table.tables(1)), *added])
-            signatures.append(splice.changed(table, {1: entries}, [4]))
+            signatures.append(splice.changed(table, {1: entries}, SIGNATURE))
         else:
             signatures.append(splice.old(table))
     return splice.tables(signatures)
@@ -143,18 +142,33 @@ def promote(model: Model, subgraph: int) -> Model:
 
 def unchain(model: Model, given: Sequence[int], outputs: Sequence[int]) -> Model:
     """The model whose operators read the tensors in ``given`` from further inputs."""
-    root = unpack(model)
-    graph = root.subgraphs[0]
+    graph = model.subgraphs[0]
     old2new = {old: new for new, old in enumerate(given, len(graph.tensors))}
-    for old in given:
-        tensor = copy.copy(graph.tensors[old])
-        tensor.name, tensor.buffer = f"given:{old}", 0
-        graph.tensors.append(tensor)
-    for op, parsed in zip(graph.operators, model.subgraphs[0].operators, strict=True):
-        op.inputs = [old2new.get(index, index) for index in parsed.inputs]
-    graph.inputs, graph.outputs = [*model.subgraphs[0].inputs, *old2new.values()], list(outputs)
-    root.signatureDefs = None
-    return pack(root, model.name)
+    ops = list(graph.operators)
+    # An operator with no result writes state, and no walk from the outputs would meet it.
+    if all(op.outputs for op in ops):
+        makers = [op for index in outputs if (op := graph.producer(index))]
+        behind = graph.between(given, (index for op in makers for index in op.inputs))
+        ops = [ops[index] for index in sorted({*behind, *(op.index for op in makers)})]
+    with editing(model):
+        splice = Splice(model.data)
+        first, *others = splice.root.tables(2)
+        tensors, tables, operators = first.tables(0), first.tables(3), []
+        for op in ops:
+            inputs = splice.numbers([old2new.get(index, index) for index in op.inputs])
+            # Options that were kept after the flatbuffer move into it.
+            options = splice.vector(op.custom_options) if op.custom_options else None
+            fields = {1: inputs, 5: options, 9: None, 10: None}
+            operators.append(splice.changed(tables[op.index], fields, OPERATOR))
+        fields = {
+            0: splice.tables([splice.old(t) for t in (*tensors, *(tensors[n] for n in given))]),
+            1: splice.numbers([*graph.inputs, *old2new.values()]),
+            2: splice.numbers(outputs),
+            3: splice.tables(operators),
+        }
+        graphs = splice.tables([splice.changed(first, fields, SUBGRAPH), *map(splice.old, others)])
+        data = splice.finish(splice.changed(splice.root, {2: graphs, 7: None}, MODEL))
+    return Model.load(data, model.name)
 
 
 def _subgraph(model: Model, index: int) -> Subgraph:

@@ -2,10 +2,17 @@
 
 Two correct kernels differ only in the point at which a result rounds up. Moving an operator's bias
 by less than half a step of its result moves that point, and leaves saturated values alone.
+
+A float kernel may add its products up in half floats. Each addition then rounds, so the error grows
+with the square root of their number. Noise of that size on the weights stands in for it.
 """
 
 from __future__ import annotations
 
+import io
+import math
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -13,9 +20,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pytest_npu.model.format import FLIPPED_SHARE, jitter
-from pytest_npu.model.graph import Operator, Subgraph, Tensor
+from pytest_npu.model.graph import Operator, Subgraph, Tensor, Trait
 from pytest_npu.model.model import Model
+from pytest_npu.model.tflite.splice import MODEL, SUBGRAPH, TENSOR, Splice
 from pytest_npu.model.tflite.traits import WEIGHTED_INPUTS
+
+#: Floats are changed this many at a time, so that a large model needs little more memory.
+_CHUNK = 1 << 20
 
 
 def perturb(model: Model, seed: int) -> Model:
@@ -24,21 +35,37 @@ def perturb(model: Model, seed: int) -> Model:
     if any(t.data and t.data.obj is not model.data for g in model.subgraphs for t in g.tensors):
         # An edited model's constants may still point into the bytes that it was made from.
         model = Model.load(model.data, model.name)
-    data = bytearray(model.data)
-    start = _address(memoryview(model.data))
-    changes: list[tuple[int, NDArray[Any]]] = []
-    # Equal constants share their bytes: a bias of one zero may also be the axis of a SPLIT.
-    must_stay: set[int] = set()
+    file, start = io.BytesIO(model.data), _address(memoryview(model.data))
+    users = Counter(_address(t.data) for g in model.subgraphs for t in g.tensors if t.data)
+    apart: dict[tuple[int, int], bytes] = {}
     for graph in model.subgraphs:
-        for op in graph.operators:
-            own = {_address(t.data): values for t, values in _new_constants(graph, op, rng)}
-            read = (graph.tensors[index].data for index in op.inputs if index >= 0)
-            must_stay |= {_address(view) for view in read if view} - own.keys()
-            changes += own.items()
-    for address, values in changes:
-        if address not in must_stay:
-            data[address - start : address - start + values.nbytes] = values.tobytes()
-    return replace(model, data=bytes(data), path=None)
+        for tensor in filter(_is_dense, graph.tensors):
+            chunks = (values.tobytes() for values in _new_values(graph, tensor, rng))
+            if users[_address(tensor.data)] == 1:
+                file.seek(_address(tensor.data) - start)
+                file.writelines(chunks)
+            # Equal constants share their bytes, as do biases of zeros, but each moves its own way.
+            elif data := b"".join(chunks):
+                apart[graph.index, tensor.index] = data
+    data = file.getvalue()
+    return replace(model, data=_with_own_buffers(data, apart) if apart else data, path=None)
+
+
+def _with_own_buffers(data: bytes, place2data: dict[tuple[int, int], bytes]) -> bytes:
+    """Give these tensors, by subgraph and index, new buffers."""
+    splice = Splice(data)
+    buffers, graphs = [splice.old(table) for table in splice.root.tables(4)], []
+    for number, graph in enumerate(splice.root.tables(2)):
+        tensors = []
+        for index, tensor in enumerate(graph.tables(0)):
+            if own := place2data.get((number, index)):
+                tensors.append(splice.changed(tensor, {2: len(buffers)}, TENSOR))
+                buffers.append(splice.table({0: splice.vector(own)}, {}))
+            else:
+                tensors.append(splice.old(tensor))
+        graphs.append(splice.changed(graph, {0: splice.tables(tensors)}, SUBGRAPH))
+    changes = {2: splice.tables(graphs), 4: splice.tables(buffers)}
+    return splice.finish(splice.changed(splice.root, changes, MODEL))
 
 
 def _address(view: memoryview) -> int:
@@ -50,25 +77,40 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_constant and not tensor.is_sparse and len(tensor.data) == size
 
 
-def _new_constants(
-    graph: Subgraph, op: Operator, rng: np.random.Generator
-) -> list[tuple[Tensor, NDArray[Any]]]:
-    if not op.macs or not op.outputs:
-        return []
-    result = graph.tensors[op.outputs[0]]
-    if result.is_float:
-        inputs = [graph.tensors[index] for index in op.inputs if index >= 0]
-        floats = [t for t in inputs if t.type_name == "FLOAT32" and _is_dense(t)]
-        return [(tensor, jitter(tensor.array(), rng)) for tensor in floats]
+def _new_values(
+    graph: Subgraph, tensor: Tensor, rng: np.random.Generator
+) -> Iterator[NDArray[Any]]:
+    """A constant's new values in parts, or none if some operator needs it as it is."""
+    readers = [
+        reader
+        for op in graph.consumers(tensor.index)
+        for reader in (graph.consumers(op.outputs[0]) if op.has(Trait.DEQUANTIZES) else [op])
+    ]
+    if not readers or not all(op.macs and op.outputs for op in readers):
+        return
+    values = tensor.array().ravel()
+    if tensor.type_name in ("FLOAT32", "FLOAT16"):
+        products = max(op.macs / max(graph.tensors[op.outputs[0]].size, 1) for op in readers)
+        for start in range(0, values.size, _CHUNK):
+            yield jitter(values[start : start + _CHUNK], rng, max(2, math.sqrt(products) / 3))
+        return
+    steps = [step for op in readers if (step := _step(graph, op, tensor)) is not None]
+    if len(steps) == len(readers):
+        # A tensor that is the bias of several operators must not move any of them too far.
+        nudge = FLIPPED_SHARE * np.min(steps, axis=0) * rng.choice([-1, 1], values.size)
+        # A pruned channel has a tiny scale, and its bias has no room to move that far.
+        nudge = np.where(np.abs(nudge) + np.abs(values) < 2**30, nudge, 0)
+        yield (values + np.rint(nudge)).astype(tensor.dtype)
+
+
+def _step(graph: Subgraph, op: Operator, bias: Tensor) -> NDArray[Any] | None:
+    """One step of the operator's result in the units of ``bias``, if that is its bias."""
     indices = [op.inputs[n] for n in WEIGHTED_INPUTS.get(op.name, ()) if n < len(op.inputs)]
-    if len(indices) < 3 or min(indices) < 0:
-        return []
-    data, weights, bias = (graph.tensors[index] for index in indices)
+    if len(indices) < 3 or min(indices) < 0 or indices[2] != bias.index:
+        return None
+    data, weights, result = (graph.tensors[index] for index in (*indices[:2], op.outputs[0]))
     usable = all(t.is_quantized for t in (data, weights, result)) and "INT" in bias.type_name
-    if not usable or not _is_dense(bias) or len(weights.scales) not in (1, bias.size):
-        return []
+    if not usable or len(weights.scales) not in (1, bias.size):
+        return None
     unit = data.scales[0] * np.maximum(weights.scales, 1e-30)
-    nudge = FLIPPED_SHARE * result.scales[0] / unit * rng.choice([-1, 1], bias.size)
-    # A pruned channel has a tiny scale, and its bias has no room to move that far.
-    nudge = np.where(np.abs(nudge) + np.abs(bias.array().ravel()) < 2**30, nudge, 0)
-    return [(bias, (bias.array().ravel() + np.rint(nudge)).astype(bias.dtype))]
+    return np.broadcast_to(result.scales[0] / unit, bias.size)

@@ -6,6 +6,7 @@ to all that stays as it was. An edit then costs one copy of the file.
 
 from __future__ import annotations
 
+import io
 import struct
 from collections.abc import Mapping, Sequence
 
@@ -16,20 +17,31 @@ from pytest_npu.model.tflite.flatbuffer import File, Table
 
 #: The old bytes keep whatever alignment they had, up to this.
 _KEPT_ALIGNMENT = 64
+#: For each kind of table, the ``struct`` code of each slot that holds a number and not an object.
+MODEL = {0: "I"}
+SUBGRAPH = {5: "I"}
+SIGNATURE = {4: "I"}
+TENSOR = {1: "B", 2: "I", 5: "B", 8: "B", 10: "I"}
+OPERATOR = {0: "I", 3: "B", 6: "B", 11: "B", 13: "I"}
 
 
 class Splice:
-    """A new file that ends with an old one. An ``int`` here refers to an object in either."""
+    """A new file that ends with an old one. An ``int`` here refers to an object in either.
+
+    The builder counts back from the end of the new part, so the old objects have negative numbers.
+    """
 
     def __init__(self, data: bytes) -> None:
-        self.root = File(data).root()
-        self._builder = flatbuffers.Builder(len(data) + (1 << 16))
-        self._builder.Prep(_KEPT_ALIGNMENT, len(data))
-        # A vector's reference is that of its length, which takes the four bytes before the data.
-        self._start: int = self._builder.CreateByteVector(data) - 4
+        self._data, self.root = data, File(data).root()
+        self._builder = flatbuffers.Builder()
+        self._builder.Prep(_KEPT_ALIGNMENT, 0)
 
     def old(self, table: Table) -> int:
-        return self._start - table.position
+        return -table.position
+
+    def vector(self, data: bytes) -> int:
+        self._builder.Prep(_KEPT_ALIGNMENT, len(data))
+        return int(self._builder.CreateByteVector(data))
 
     def text(self, text: str) -> int:
         return int(self._builder.CreateString(text))
@@ -52,27 +64,32 @@ class Splice:
             self._builder.PrependUint32Slot(slot, value, None)
         return int(self._builder.EndObject())
 
-    def changed(self, old: Table, changes: Mapping[int, int], scalars: Sequence[int]) -> int:
-        """A copy of a table. Its fields are objects, but for the 32-bit ones in ``scalars``."""
-        present = old.slots()
-        objects = {
-            slot: self._start - old.file.follow(old.field(slot))
-            for slot in present
-            if slot not in scalars
-        }
-        for target in objects.values():
-            old.file.check(self._start - target, 4)
-        kept = {slot: old.scalar(slot, "I") for slot in present if slot in scalars}
-        return self.table({**objects, **changes}, kept)
+    def changed(
+        self, old: Table, changes: Mapping[int, int | None], scalars: Mapping[int, str]
+    ) -> int:
+        """A copy of a table, with these slots changed; ``None`` leaves one out."""
+        fields: dict[int, int | None] = {}
+        for slot in sorted(set(old.slots()) - changes.keys()):
+            if slot in scalars:
+                fields[slot] = old.scalar(slot, scalars[slot])
+            else:
+                old.file.check(target := old.file.follow(old.field(slot)), 4)
+                fields[slot] = -target
+        kept = {slot: value for slot, value in {**fields, **changes}.items() if value is not None}
+        # The file is little-endian, so a byte can be stored as a wider number.
+        numbers = {slot: kept.pop(slot) for slot in scalars if slot in kept}
+        return self.table(kept, numbers)
 
     def finish(self, root: int) -> bytes:
         self._builder.Finish(root, file_identifier=b"TFL3")
-        data = self._builder.Output()
-        shift = len(data) - self._start
+        front = self._builder.Output()
+        # Unlike a bytearray, this gives its bytes up without copying them.
+        file = io.BytesIO(b"".join([front, self._data]))
         # Data kept after the flatbuffer is found by its distance from the start of the file.
         stored = [(buffer, 1) for buffer in self.root.tables(4)]
         stored += [(op, 9) for graph in self.root.tables(2) for op in graph.tables(3)]
         for table, slot in stored:
             if (offset := table.scalar(slot, "Q")) > 1:
-                struct.pack_into("<Q", data, table.field(slot) + shift, offset + shift)
-        return bytes(data)
+                file.seek(table.field(slot) + len(front))
+                file.write(struct.pack("<Q", offset + len(front)))
+        return file.getvalue()

@@ -7,7 +7,7 @@ an input that is sure to fit is held back and sent with ``invoke()``, whose repl
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -188,10 +188,7 @@ class RemoteInterpreter(Executor):
                 yield {index: got[name] for name, index in entry.outputs.items()}
             return
         for shapes, alike in groupby(feeds, lambda feed: {i: a.shape for i, a in feed.items()}):
-            if changed := shapes.items() - self.input_shapes().items():
-                for index, shape in sorted(changed):
-                    self.resize_tensor_input(index, shape)
-                self.allocate_tensors()
+            self._fit(shapes)
             for outputs in self._pipeline.stream(map(self._submit, alike)):
                 yield dict(zip(self._graph.outputs, self._copies(outputs), strict=True))
 
@@ -212,6 +209,52 @@ class RemoteInterpreter(Executor):
             times += batch
         return times
 
+    def timed_results(self) -> int:
+        return self._call("timed_results", check=partial(replies.of_type, int))
+
+    def repeat(
+        self, feeds: Sequence[Feed], signature: str | None, runs: int, seconds: float
+    ) -> tuple[int, list[tuple[int, Feed]]]:
+        __tracebackhide__ = True
+        keys: dict[Any, int] = {index: index for index in self._graph.inputs}
+        outputs: Sequence[int] = self._graph.outputs
+        if signature is None:
+            self._fit({index: array.shape for index, array in feeds[0].items()})
+        else:
+            entry = self.model.signatures[signature]
+            keys, outputs = entry.inputs, [entry.outputs[name] for name in sorted(entry.outputs)]
+        pairs = [[[key, feed[index]] for key, index in keys.items()] for feed in feeds]
+        done, results = self._call(
+            *("repeat", pairs, signature, runs, seconds),
+            doing="invoke()",
+            timeout=self._pipeline.timeout(signature) + seconds,
+            vital=True,
+            check=partial(replies.repeats, most=runs, feeds=len(feeds), count=len(outputs)),
+        )
+        self._tensors.forget(keep={})
+        self._tensors.invoked(None)
+        self._pipeline.count(None, done, signature)
+        if signature is None:
+            self.set_feed(feeds[(done - 1) % len(feeds)])
+        else:
+            self._tensors.unallocated()
+        return done, [(n, dict(zip(outputs, got, strict=True))) for n, got in results]
+
+    def unload(self) -> Callable[[], None] | None:
+        __tracebackhide__ = True
+        if self.closed or (self.model.stateful and not self._pipeline.fresh):
+            return None
+        inputs = self.inputs_set()
+        self._call("unload", doing="unloading", check=replies.nothing)
+
+        def reload() -> None:
+            __tracebackhide__ = True
+            if not self.closed:
+                self._rebuild()
+                self.set_feed(inputs)
+
+        return reload
+
     def input_shapes(self) -> dict[int, tuple[int, ...]]:
         details = self._details("get_input_details")
         return {tensor["index"]: tuple(tensor["shape"].tolist()) for tensor in details}
@@ -230,12 +273,12 @@ class RemoteInterpreter(Executor):
         __tracebackhide__ = True
         self._pipeline.receive_all()
         if self.model.stateful and not self._pipeline.fresh:
-            self._call("rebuild", doing="reloading", vital=True, check=replies.nothing)
-            self._allocate()
+            self._rebuild()
         self._pipeline.fresh = True
 
     def close(self) -> None:
         self._channel.close()
+        self.on_failure = None  # It may refer to this object, and so keep a large model in memory.
 
     # What the fixtures need besides.
 
@@ -327,6 +370,18 @@ class RemoteInterpreter(Executor):
                 raise ValueError(f"the runtime cannot read {tensor.name!r} ({tensor.type_name})")
             copies.append(output.copy())
         return copies
+
+    def _fit(self, shapes: dict[int, tuple[int, ...]]) -> None:
+        __tracebackhide__ = True
+        if changed := shapes.items() - self.input_shapes().items():
+            for index, shape in sorted(changed):
+                self.resize_tensor_input(index, shape)
+            self.allocate_tensors()
+
+    def _rebuild(self) -> None:
+        __tracebackhide__ = True
+        self._call("rebuild", doing="reloading", vital=True, check=replies.nothing)
+        self._allocate()
 
     def _allocate(self) -> None:
         __tracebackhide__ = True

@@ -60,6 +60,16 @@ def inference(value: object, count: int) -> tuple[list[Array | None], float | No
     return arrays, None if elapsed is None else milliseconds(elapsed)
 
 
+def repeats(value: object, most: int, feeds: int, count: int) -> tuple[int, list[tuple[int, Any]]]:
+    runs, results = items(value)
+    require(0 < of_type(int, runs) <= most, f"1 to {most} runs")
+    found = []
+    for position, outputs in map(items, items(results)):
+        require(0 <= of_type(int, position) < feeds, "the position of a feed")
+        found.append((position, inference([outputs, None], count)[0]))
+    return runs, found
+
+
 def times(value: object, most: int) -> list[float]:
     array = of_type(np.ndarray, value)
     require(array.ndim == 1 and 0 < len(array) <= most, f"1 to {most} times")

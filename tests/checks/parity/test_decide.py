@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from pytest_npu.checks.parity.decide import NeedOperators, decide
+from pytest_npu.checks.parity.decide import decide
 from pytest_npu.checks.parity.measurements import (
-    Fault,
+    OperatorError,
     LimitUse,
     Measurements,
     OperatorCheck,

@@ -1,13 +1,15 @@
 """Inputs made from the graph alone.
 
 White noise averages out in the first layers, and leaves most outputs all but constant. These are
-smooth fields with edges, of varied grain, brightness and contrast.
+smooth fields with edges, of varied grain, brightness and contrast. Three of the first are
+extremes, which find errors in saturation and overflow.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -19,6 +21,10 @@ from pytest_npu.model import Model, Subgraph, Tensor, Trait
 STYLES = ((-1.0, 1.0, 7), (0.0, 255.0, 1), (0.01, 1.0, 100))
 SEQUENCE = 32
 
+#: By a sample's number, the brightness and contrast that replace its own: over-exposed,
+#: full-range and black.
+EXTREMES = {1: (1.1, 0.6), 2: (0.5, 1.5), 3: (0.0, 0.0)}
+
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -28,18 +34,34 @@ def default_count(model: Model, graph: Subgraph) -> int:
     return min(max(int(2.5e9 // max(macs, 1)), 4), 2 * SEQUENCE if model.stateful else 16)
 
 
+def larger_count(model: Model, graph: Subgraph) -> int:
+    """For when only the outputs can be judged."""
+    macs = sum(graph.macs(op) for op in graph.operators)
+    return max(min(int(2.5e9 // max(macs, 1)), 64), default_count(model, graph))
+
+
 def generate(
-    graph: Subgraph, shapes: Sequence[tuple[int, ...]], count: int, seed: int, style: int = 0
+    graph: Subgraph,
+    shapes: Sequence[tuple[int, ...]],
+    count: int,
+    seed: int,
+    style: int = 0,
+    *,
+    extremes: bool = False,
 ) -> Iterator[Sample]:
     tensors = [graph.tensors[index] for index in graph.inputs]
     ranges = [_range(graph, tensor, style) for tensor in tensors]
     phases = np.random.default_rng([seed, style]).random((len(tensors), 3))
+    # An even input can give 0 / 0 in a float model, which an NPU is free to get otherwise.
+    bounded = all(not t.is_float or quantizer_range(graph, t) for t in tensors)
+    exposures = EXTREMES | ({} if bounded else {3: (0.0, 0.05)}) if extremes else {}
     for number in range(count):
         rng = np.random.default_rng([seed, style, number + 1])
         # Irrational strides spread even a few samples over brightness, contrast and grain.
         looks = (phases + number * np.array([_GOLDEN, math.sqrt(2), math.sqrt(3)])) % 1
-        inputs = map(_input, tensors, shapes, ranges, looks, [rng] * len(tensors))
-        yield Sample(tuple(inputs), graph.index, fresh=number % SEQUENCE == 0)
+        make = partial(_input, rng=rng, exposure=exposures.get(number))
+        inputs = tuple(map(make, tensors, shapes, ranges, looks))
+        yield Sample(inputs, graph.index, fresh=number % SEQUENCE == 0)
 
 
 def quantizer_range(graph: Subgraph, tensor: Tensor) -> tuple[float, float] | None:
@@ -90,6 +112,7 @@ def _input(
     bounds: tuple[float, float],
     look: Array,
     rng: np.random.Generator,
+    exposure: tuple[float, float] | None,
 ) -> Array:
     low, high = bounds
     assert tensor.dtype is not None
@@ -100,7 +123,9 @@ def _input(
     zero = tensor.zero_points[0] if tensor.is_quantized else 0
     rest = (zero - low) / (high - low)
     pattern = _pattern(shape, grain, rng) * (0.05 + 0.3 * contrast)
-    if math.prod(shape) <= 4:
+    if exposure and pattern.size:
+        level = exposure[0] + exposure[1] * (pattern - np.median(pattern)) / (pattern.std() or 1)
+    elif math.prod(shape) <= 4:
         level = (brightness + _GOLDEN * np.arange(math.prod(shape)).reshape(shape)) % 1
     elif 0.1 < rest < 0.9 and rng.random() < 0.3:
         level = rest + pattern * rng.uniform(0.2, 1)

@@ -1,215 +1,207 @@
 """Each operator's own error: its result on the NPU against the reference's from the same inputs.
 
-The NPU runs a copy that shows every tensor. The host runs an *unchained* copy, in which each
+The NPU runs copies that show every tensor. The host runs an *unchained* copy, in which each
 operator reads what the NPU gave it, so no error is handed on and no rounding builds up.
 """
 
 from __future__ import annotations
 
-import math
-from collections import deque
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 
 from pytest_npu.checks.parity.entry_point import EntryPoint
 from pytest_npu.checks.parity.measure import boxes
-from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun
-from pytest_npu.checks.parity.measure.probes import Unavailable, attempt, open_probe
-from pytest_npu.checks.parity.measure.tensor_stats import TensorStats
-from pytest_npu.checks.parity.measurements import Fault, LimitUse, OperatorCheck
+from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun, KeptCase
+from pytest_npu.checks.parity.measure.operator_stats import ResultStats
+from pytest_npu.checks.parity.measure.probes import Room, Unavailable, attempt, open_probe
+from pytest_npu.checks.parity.measurements import OperatorCheck, OperatorError
 from pytest_npu.checks.parity.reference.runs import HostRun, NoReference
-from pytest_npu.checks.parity.tensor_selection import GraphAnalysis, SelectedTensor
-from pytest_npu.checks.parity.values import Array, Sample, Values, same
+from pytest_npu.checks.parity.tensor_selection import GraphAnalysis
+from pytest_npu.checks.parity.values import Sample, Values, same
 from pytest_npu.checks.subject import Subject
 from pytest_npu.files import MIB
-from pytest_npu.model import Operator, Subgraph, Trait
-from pytest_npu.model.format import FLOAT_STEP
+from pytest_npu.model import Operator, Trait
+from pytest_npu.runtime.values import Kernels
 
-#: Two correct kernels may each be a step from the exact result, on opposite sides.
-STEPS = 2
-#: Truncating loses half a step on average. A whole step is a wrong zero point.
-MEAN_STEPS = 0.75
-#: Values shown by one copy of the model, and values kept for a reproducer.
-_GROUP_VALUES = 64 * MIB
-_HISTORY_BYTES = 24 * MIB
-#: Once an operator is wrong, so many samples are enough to tell whether an earlier one is.
-_ENOUGH = 4
-
-
-class _StepStats:
-    """For an operator that rounds once, to a quantized result."""
-
-    def __init__(self, selected: SelectedTensor) -> None:
-        self.selected, self.broken = selected, ""
-        self._peak = self._kernel_peak = self._size = 0.0
-        self._sum = self._kernel_sum = self._values = 0
-
-    def add(self, got: Array, reference: Array, twins: Sequence[Array], base: Array) -> None:
-        if got.shape != reference.shape:
-            self.broken = f"has shape {list(got.shape)}, not {list(reference.shape)}"
-            return
-        wide = np.int16 if got.itemsize == 1 else np.int64
-        error, kernel = (np.subtract(x, base, dtype=wide) for x in (got, *(twins[:1] or [base])))
-        self._peak = max(self._peak, float(np.max(np.abs(error), initial=0)))
-        self._kernel_peak = max(self._kernel_peak, float(np.max(np.abs(kernel), initial=0)))
-        if got.itemsize > 1:
-            self._size = max(self._size, float(np.max(np.abs(base.astype(wide)), initial=0)))
-        elif got.size >= 64:
-            self._sum += int(error.sum())
-            self._kernel_sum += int(kernel.sum())
-            self._values += max(int(np.count_nonzero((base != base.min()) | (error != 0))), 64)
-
-    @property
-    def _step(self) -> float:
-        # Wide types have more steps than an accelerator's tables and multipliers resolve.
-        return max(self.selected.step or 1, FLOAT_STEP * self._size)
-
-    @property
-    def limit(self) -> float:
-        return max(STEPS * self._step, self._step + self._kernel_peak)
-
-    def calibrated(self) -> LimitUse:
-        if self.broken:
-            return LimitUse(math.inf, self.broken)
-        step, limit = self._step, self.limit
-        text = f"is off by up to {self._peak:g} steps; rounding explains {limit:g}"
-        mean, allowed = (total / max(self._values, 1) for total in (self._sum, self._kernel_sum))
-        lean = abs(mean) / (MEAN_STEPS * step + abs(allowed))
-        if lean > 1 >= self._peak / limit:
-            return LimitUse(lean, f"is off by {mean:+.2f} steps on average, which is no rounding")
-        return LimitUse(self._peak / limit, text)
+#: Operators are checked on as many samples as give this many values, and on at least a few.
+_VALUES = 12 * MIB
+_FEWEST_SAMPLES = 3
+#: What one copy may show over all samples, and how many copies one check may load.
+_COPY_BYTES = 128 * MIB
+_MOST_COPIES = 100
+#: The reference kernels are slow, so the first few suspects are confirmed ahead of the rest.
+_FIRST_SUSPECTS = 3
 
 
-def check_operators(run: ComparisonRun, wrong: Collection[int], *, every: bool) -> OperatorCheck:
-    """Check the operators on a run's kept samples, and whether they add up to its wrong tensors."""
+def check_operators(run: ComparisonRun) -> OperatorCheck:
+    """Check the operators on a run's kept samples, and whether they add up to its results."""
     if run.subject.source is None:
         return OperatorCheck(problem="its source is not known")
-    cases = run.cases_to_rerun
-    try:
-        samples = [case.sample for case in cases]
-        faults, shown = find_faults(run.subject, run.entry, samples, show=wrong, every=every)
-    except Unavailable as error:
-        return OperatorCheck(problem=str(error))
-    reproduced = set(wrong if max(run.cases, key=lambda case: case.badness) in cases else ())
-    detections = boxes.post_processed(run.entry.graph)
-    for case, values in zip((case for case in cases if case.got), shown, strict=True):
-        again = boxes.in_order(values, detections, case.truth)
-        reproduced &= {n for n in again.keys() & case.got.keys() if same(again[n], case.got[n])}
-    return OperatorCheck(faults, frozenset(reproduced))
+    graph, cases = run.entry.graph, _cases(run)
+    own = [case for case in cases if case.got]
+    # What leads only to outputs with a limit of the user's is not held to ours.
+    others = graph.between((), set(graph.outputs) - set(run.calibrated))
+    left_out = set(others) - set(graph.between((), run.calibrated))
+    checker = OperatorChecker(run.subject, run.entry, [case.sample for case in cases])
+    found = checker.check(
+        left_out=left_out if run.calibrated and not run.options.deep else set(),
+        strict=run.options.deep,
+        shipped=own,
+    )
+    return replace(found, saw_worst=max(run.cases, key=lambda case: case.badness) in cases)
 
 
-def find_faults(
-    subject: Subject,
-    entry: EntryPoint,
-    samples: Sequence[Sample],
-    *,
-    show: Collection[int] = (),
-    every: bool = True,
-) -> tuple[list[Fault], list[Values]]:
-    """The wrong operators, and for each sample the NPU's values of the tensors in ``show``.
-
-    It checks ``every`` operator, or only the delegated ones. Raises ``Unavailable``.
-    """
-    graph, analysis = entry.graph, GraphAnalysis(entry.graph)
-    # A runtime that hides its graph does not tell which operators are delegated.
-    every = every or not subject.delegated
-    chosen = [
-        op
-        for op in graph.operators
-        if any(map(analysis.can_expose, op.outputs))
-        if every or op.calls or (graph.index, op.index) in subject.delegated
-        # The unchained copy lacks the other entry points, which may have written the variable.
-        if not op.has(Trait.READS_VARIABLE) or all(s.subgraph == graph.index for s in samples)
-    ]
-    shown: list[Values] = [{} for sample in samples if sample.subgraph == graph.index]
-    for group in _groups(graph, chosen):
-        try:
-            if faults := _check_group(subject, entry, analysis, group, samples, show, iter(shown)):
-                return faults, shown
-        except NoReference as error:
-            raise Unavailable(f"the host cannot run single operators: {error}") from None
-    return [], shown
+def _cases(run: ComparisonRun) -> list[KeptCase]:
+    """The worst sample and the first ones, which among generated ones are the extremes."""
+    graph, cases = run.entry.graph, run.cases_to_rerun
+    if run.entry.source.stateful or run.options.deep:
+        return cases
+    values = sum(graph.tensors[n].size for op in graph.operators for n in op.outputs if n >= 0)
+    number = max(_VALUES // max(values, 1), _FEWEST_SAMPLES)
+    return list(dict.fromkeys([cases[0], *run.cases]))[:number]
 
 
-def _groups(graph: Subgraph, operators: list[Operator]) -> Iterator[list[Operator]]:
-    group: list[Operator] = []
-    size = 0
-    for op in operators:
-        more = sum(graph.tensors[index].size for index in op.outputs)
-        if group and size + more > _GROUP_VALUES:
-            yield group
-            group, size = [], 0
-        group.append(op)
-        size += more
-    if group:
-        yield group
+class OperatorChecker:
+    """Checks the operators of one entry point on some samples, until it meets a wrong one."""
 
-
-def _check_group(
-    subject: Subject,
-    entry: EntryPoint,
-    analysis: GraphAnalysis,
-    group: list[Operator],
-    samples: Sequence[Sample],
-    show: Collection[int],
-    shown: Iterator[Values],
-) -> list[Fault]:
-    graph = entry.graph
-    results = [index for op in group for index in op.outputs if analysis.can_expose(index)]
-    read = [index for op in group for index in op.inputs if analysis.can_expose(index)]
-    read = list(dict.fromkeys(read))
-    with attempt():
-        edit = entry.source.format
-        unchained = edit.unchain(edit.promote(entry.source, graph.index), read, results)
-    index2stats = _stats_for(unchained.subgraphs[0], results)
-    detections = boxes.post_processed(graph)
-    history: deque[Values] = deque()
-    with ExitStack() as stack:
-        probe = open_probe(subject, entry, dict.fromkeys([*read, *results]), stack)
-        host = EntryPoint.exposing(unchained, 0)
-        runs = [HostRun(host, "reference", stack), HostRun(host, "builtin", stack)]
-        by_twins = (stats for stats in index2stats.values() if isinstance(stats, TensorStats))
-        if any(stats.selected.kind == "rounded" for stats in by_twins):
-            runs += [HostRun(host, "builtin", stack, twin) for twin in range(2)]
-        fresh = False
+    def __init__(self, subject: Subject, entry: EntryPoint, samples: Sequence[Sample]) -> None:
+        self._subject, self._entry, self._samples = subject, entry, samples
+        self._graph, self._analysis = entry.graph, GraphAnalysis(entry.graph)
+        self._detections = boxes.post_processed(entry.graph)
+        self._own, fresh = [], False
         for sample in samples:
             fresh |= sample.fresh
-            for got in probe.run([sample]):
-                forced = [Sample((*sample.inputs, *(got[index] for index in read)), fresh=fresh)]
+            if sample.subgraph == entry.graph.index:
+                self._own.append(replace(sample, fresh=fresh))
+                fresh = False
+        self._problem = ""
+
+    def check(
+        self, *, left_out: set[int], strict: bool, shipped: Sequence[KeptCase] = ()
+    ) -> OperatorCheck:
+        """``shipped`` has the shipped file's results for the samples, to compare the copies' to."""
+        ops = [
+            op
+            for op in self._graph.operators
+            if op.index not in left_out and self._tensors([op], "outputs")
+            # The unchained copy lacks the other entry points, which may have written the variable.
+            if not op.has(Trait.READS_VARIABLE) or len(self._own) == len(self._samples)
+        ]
+        errors: list[OperatorError] = []
+        index2equal: dict[int, bool] = {}
+        checked = 0
+        with ExitStack() as stack:
+            for group, shown in self._copies(ops, shipped, Room(self._subject, stack)):
+                try:
+                    errors += self._errors(group, shown, strict)
+                except (NoReference, Unavailable) as error:
+                    self._problem = f"the host cannot run single operators: {error}"
+                    break
+                checked += len(group)
+                for values, case in zip(shown, shipped, strict=False):
+                    ours, theirs = boxes.in_order(values, self._detections, case.truth), case.got
+                    for n in ours.keys() & theirs.keys():
+                        index2equal[n] = index2equal.get(n, True) and same(ours[n], theirs[n])
+                if any(error.wrong for error in errors):
+                    break
+                del shown
+        reproduced = frozenset(index for index, equal in index2equal.items() if equal)
+        return OperatorCheck(errors, reproduced, self._problem, checked, len(ops))
+
+    def _tensors(self, ops: Sequence[Operator], side: str) -> list[int]:
+        indices = dict.fromkeys(index for op in ops for index in getattr(op, side))
+        return [index for index in indices if self._analysis.can_expose(index)]
+
+    def _copies(
+        self, ops: list[Operator], shipped: Sequence[KeptCase], room: Room
+    ) -> Iterator[tuple[list[Operator], list[Values]]]:
+        """Groups of operators, each with the tensors that it read and wrote on the NPU.
+
+        A copy that is refused may show too many tensors, so the groups are then halved.
+        """
+        most, done, worked = len(ops), 0, 0
+        for _ in range(_MOST_COPIES):
+            if not (group := self._fitting(ops[done : done + most])):
+                return
+            tensors = self._tensors(group, "inputs") + self._tensors(group, "outputs")
+            try:
+                if shipped and set(tensors) <= set(self._graph.outputs):
+                    yield group, [case.got for case in shipped]
+                else:
+                    yield group, room.retrying(lambda: self._show(tensors))  # noqa: B023
+                worked = max(worked, len(group))
+            except Unavailable as error:
+                if error.final or (len(group) == 1 and not worked):
+                    self._problem = str(error)
+                    return
+                if len(group) > 1:
+                    most = len(group) // 2
+                    continue
+                self._problem, most = str(error), worked
+            done += len(group)
+        if done < len(ops):
+            self._problem = f"it would take more than {_MOST_COPIES} copies"
+
+    def _fitting(self, ops: list[Operator]) -> list[Operator]:
+        size = 0
+        for number, op in enumerate(ops):
+            results = (self._graph.tensors[index] for index in self._tensors([op], "outputs"))
+            size += sum(t.size * np.dtype(t.dtype).itemsize for t in results) * len(self._own)
+            if number and size > _COPY_BYTES:
+                return ops[:number]
+        return ops
+
+    def _show(self, tensors: list[int]) -> list[Values]:
+        with ExitStack() as stack:
+            probe = open_probe(self._subject, self._entry, dict.fromkeys(tensors), stack)
+            return probe.run(self._samples)
+
+    def _errors(
+        self, ops: list[Operator], shown: list[Values], strict: bool
+    ) -> list[OperatorError]:
+        """The host's fast kernels clear most operators. The rest get a closer look."""
+        errors = self._measure(ops, shown, "builtin", strict)
+        suspects = list(dict.fromkeys(self._graph.operators[e.operator] for e in errors if e.wrong))
+        errors = [
+            error for error in errors if self._graph.operators[error.operator] not in suspects
+        ]
+        for some in (suspects[:_FIRST_SUSPECTS], suspects[_FIRST_SUSPECTS:]):
+            if some and not any(error.wrong for error in errors):
+                errors += self._measure(some, shown, "reference", strict)
+        return sorted(errors, key=lambda error: error.operator)
+
+    def _measure(
+        self, ops: list[Operator], shown: list[Values], kernels: Kernels, strict: bool
+    ) -> list[OperatorError]:
+        """With the fast kernels there are no twins, so a result that needs them must be equal."""
+        graph, source = self._graph, self._entry.source
+        read, results = self._tensors(ops, "inputs"), self._tensors(ops, "outputs")
+        with attempt():
+            unchained = source.format.unchain(
+                source.format.promote(source, graph.index), read, results
+            )
+        analysis, host = GraphAnalysis(unchained.subgraphs[0]), EntryPoint.exposing(unchained, 0)
+        index2stats = {
+            index: ResultStats(analysis, op, index, strict=strict, closely=kernels == "reference")
+            for op in ops
+            for index in self._tensors([op], "outputs")
+        }
+        known = [
+            values | dict(zip(graph.inputs, sample.inputs, strict=True))
+            for sample, values in zip(self._own, shown, strict=True)
+        ]
+        with ExitStack() as stack:
+            runs = [HostRun(host, kernels, stack)]
+            if any(stats.needs_twins for stats in index2stats.values()):
+                runs += [HostRun(host, "builtin", stack, twin) for twin in (None, 0, 1)]
+            for sample, got in zip(self._own, known, strict=True):
+                forced = [Sample((*sample.inputs, *(got[n] for n in read)), fresh=sample.fresh)]
                 truth, *twins = (run.run(forced)[0] for run in runs)
-                fresh, truth = False, boxes.in_order(truth, detections)
-                next(shown).update({index: got[index] for index in show if index in got})
-                got, *twins = (boxes.in_order(each, detections, truth) for each in (got, *twins))
+                truth = boxes.in_order(truth, self._detections)
+                got, *twins = (boxes.in_order(x, self._detections, truth) for x in (got, *twins))
                 for index, stats in index2stats.items():
-                    alike = twins if stats.selected.kind == "rounded" else twins[:1]
-                    stats.add(got[index], truth[index], [t[index] for t in alike], truth[index])
-                history.append(got | dict(zip(graph.inputs, sample.inputs, strict=True)))
-            size = sum(array.nbytes for array in history[0].values()) if history else 0
-            full = len(history) > 1 and size * len(history) > _HISTORY_BYTES
-            enough = full or (len(history) >= _ENOUGH and len(history) % _ENOUGH == 0)
-            if enough and any(stats.calibrated().ratio > 1 for stats in index2stats.values()):
-                break
-            if full:
-                history.popleft()
-    faults = []
-    for index, stats in index2stats.items():
-        if (use := stats.calibrated()).ratio > 1 and (op := graph.producer(index)):
-            label, has_macs = analysis.select(index, "operator").label, graph.macs(op) > 0
-            limit = stats.limit if isinstance(stats, _StepStats) else None
-            faults.append(Fault(op.index, index, label, use, has_macs, list(history), limit))
-    return faults
-
-
-def _stats_for(graph: Subgraph, results: list[int]) -> dict[int, TensorStats | _StepStats]:
-    analysis = GraphAnalysis(graph)
-    index2stats: dict[int, TensorStats | _StepStats] = {}
-    for index in results:
-        selected, op = analysis.select(index, "operator"), graph.producer(index)
-        # Loops and recurrent cells round many times over, so only twins can tell how much.
-        state = (graph.tensors[n].is_variable for n in (op.inputs if op else ()) if n >= 0)
-        repeats = any(state) or (op and op.calls)
-        simple = selected.tensor.is_quantized and selected.kind == "rounded" and not repeats
-        index2stats[index] = _StepStats(selected) if simple else TensorStats(selected)
-    return index2stats
+                    stats.add(got[index], truth[index], [twin[index] for twin in twins])
+        return [stats.error(known) for stats in index2stats.values()]

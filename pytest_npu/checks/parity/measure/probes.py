@@ -2,23 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from typing import TypeVar
 
 from pytest_npu.checks.delegation.anchors import Anchors, Misfit
 from pytest_npu.checks.parity.entry_point import EntryPoint
 from pytest_npu.checks.parity.values import Sample, Values, reason
 from pytest_npu.checks.subject import Subject
-from pytest_npu.errors import BoardTimeout, ConverterError, LinkLost
+from pytest_npu.errors import BoardTimeout, ConverterError, LinkLost, RuntimeCrash
 from pytest_npu.model import Model, Subgraph
 from pytest_npu.runtime.executor import Executor
 from pytest_npu.stacks import compiler_of
 from pytest_npu.text import count
 
+T = TypeVar("T")
+
 
 class Unavailable(Exception):
     """A copy could not be made or run. That says nothing against the shipped file."""
+
+    def __init__(self, why: str, *, final: bool = False) -> None:
+        super().__init__(why)
+        #: Neither more room nor a smaller copy would help, or trying could harm the board.
+        self.final = final
 
 
 @contextmanager
@@ -28,7 +37,53 @@ def attempt() -> Iterator[None]:
     except (LinkLost, BoardTimeout):
         raise
     except (ConverterError, RuntimeError, ValueError, MemoryError) as error:
-        raise Unavailable(reason(error)) from None
+        final = isinstance(error, ConverterError | RuntimeCrash)
+        raise Unavailable(reason(error), final=final) from None
+
+
+class Room:
+    """Lets copies take turns with the shipped file, on an NPU that holds only one of them."""
+
+    def __init__(self, subject: Subject, stack: ExitStack) -> None:
+        self._executor, self._stack, self._made = subject.executor, stack, False
+
+    def retrying(self, work: Callable[[], T]) -> T:
+        """If ``work`` fails, do it again with the shipped file unloaded until the stack closes."""
+        __tracebackhide__ = True
+        try:
+            return work()
+        except (LinkLost, BoardTimeout, RuntimeCrash):
+            raise
+        except (Unavailable, RuntimeError, ValueError, MemoryError) as error:
+            if self._made or getattr(error, "final", False):
+                raise
+            if not (reload := self._executor.unload()):
+                raise
+        self._made = True
+        self._stack.callback(reload)
+        return work()
+
+
+class Shipped:
+    """Where the shipped file runs: in the test's own executor, unless that would change it."""
+
+    def __init__(self, subject: Subject, entry: EntryPoint, stack: ExitStack) -> None:
+        self._subject, self._entry, self._stack = subject, entry, stack
+        self._copy: Executor | None = None
+
+    def executor_for(self, samples: Sequence[Sample]) -> Executor:
+        __tracebackhide__ = True
+        if self._copy is None and not self._leave_it_as_it_is(samples):
+            copy = Room(self._subject, self._stack).retrying(self._subject.reopen)
+            self._copy = self._stack.enter_context(copy)
+        return self._copy or self._subject.executor
+
+    def _leave_it_as_it_is(self, samples: Sequence[Sample]) -> bool:
+        entry, executor = self._entry, self._subject.executor
+        if entry.source.stateful or executor.closed:
+            return False
+        shapes = entry.shapes(executor)
+        return all([a.shape for a in entry.feed(sample).values()] == shapes for sample in samples)
 
 
 @dataclass(frozen=True)
@@ -79,7 +134,7 @@ def constants_differ(first: Model, second: Model) -> bool:
 
     def constants(model: Model) -> list[object]:
         tensors = (tensor for graph in model.subgraphs for tensor in graph.tensors)
-        return [(bytes(tensor.data), tensor.scales, tensor.zero_points) for tensor in tensors]
+        return [(zlib.crc32(tensor.data), tensor.scales, tensor.zero_points) for tensor in tensors]
 
     return first is not second and constants(first) != constants(second)
 
@@ -97,7 +152,8 @@ def open_probe(
             plain = editable(subject, entry)
             copy = EntryPoint.between(source, plain, subgraph, {n: n for n in tensors})
         else:
-            raise Unavailable(f"{entry.model.name} and its source name their tensors differently")
+            why = f"{entry.model.name} and its source name their tensors differently"
+            raise Unavailable(why, final=True)
         executor = stack.enter_context(subject.open_npu(copy.model))
         if executor.model is not copy.model:
             exposed = source.format.expose(source, tensors, subgraph)

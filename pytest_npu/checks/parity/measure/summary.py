@@ -7,14 +7,14 @@ import numpy as np
 from pytest_npu.checks.parity.entry_point import signature_of
 from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun
 from pytest_npu.checks.parity.measure.probes import constants_differ, editable
-from pytest_npu.checks.parity.measurements import Measurements, TensorMeasurement
+from pytest_npu.checks.parity.measurements import Measurements, OperatorCheck, TensorMeasurement
 from pytest_npu.checks.parity.variation import spread
 from pytest_npu.model import Trait
 from pytest_npu.text import count
 
 
 @np.errstate(all="ignore")
-def summarize(run: ComparisonRun, origin: str) -> Measurements:
+def summarize(run: ComparisonRun, origin: str, operators: OperatorCheck | None) -> Measurements:
     entry, options = run.entry, run.options
     inputs = count(run.count, f"{origin} input")
     if origin == "generated":
@@ -22,17 +22,26 @@ def summarize(run: ComparisonRun, origin: str) -> Measurements:
     if len(entry.source.signatures) > 1:
         inputs += f" of signature {signature_of(entry.source, entry.graph.index)!r}"
     tensors = {index: _tensor(run, index) for index in run.index2stats}
-    by_default = options.may_check_operators and bool(run.calibrated)
+    caveats, notes = list(run.caveats), []
+    if operators and operators.problem.startswith("no converter"):
+        notes.append(f"some inner tensors were not checked: {operators.problem}")
+    if (
+        operators
+        and operators.problem
+        and constants_differ(entry.source, editable(run.subject, entry))
+    ):
+        caveats.append(
+            "the file's constants are not the source's, and not every operator was checked"
+        )
     constant = all(tensor.variation.reference_constant for tensor in tensors.values())
     return Measurements(
         *(tensors, options, origin, run.count, inputs),
         task=run.task.measurement() if run.task else None,
-        caveats=run.caveats,
-        notes=run.notes,
+        caveats=caveats,
+        notes=notes,
         partitions_lost=run.lost,
-        zeros_from=_zeros_from(run, options.against_source and constant),
-        constants_differ=by_default
-        and constants_differ(entry.source, editable(run.subject, entry)),
+        zeros_from=_zeros_from(run, operators, options.against_source and constant),
+        operators=operators,
     )
 
 
@@ -46,21 +55,23 @@ def _tensor(run: ComparisonRun, index: int) -> TensorMeasurement:
         user_limit=user_limit,
         variation=stats.how_it_varied(kept),
         broken=stats.broken,
-        unstable=index in run.unstable,
         reference_nan=stats.reference_nan,
         unexplained=stats.unexplained,
     )
 
 
-def _zeros_from(run: ComparisonRun, reference_constant: bool) -> str:
+def _zeros_from(
+    run: ComparisonRun, operators: OperatorCheck | None, reference_constant: bool
+) -> str:
     """An operator that the CPU's kernels are known to get wrong, if the reference shows that."""
     graph = run.entry.graph
+    flat = {error.tensor for error in operators.errors if error.flat} if operators else set()
     for op in graph.operators:
         scales = (len(graph.tensors[index].scales) for index in op.inputs)
         if op.has(Trait.NO_PER_CHANNEL_KERNEL) and max(scales, default=0) > 1:
             index = op.outputs[0]
             seen = [case.truth[index] for case in run.cases if index in case.truth]
-            uniform = not any(map(spread, seen)) if seen else reference_constant
+            uniform = not any(map(spread, seen)) if seen else reference_constant or index in flat
             if uniform and graph.tensors[index].is_quantized:
                 return f"{op.name} {op.index}"
     return ""

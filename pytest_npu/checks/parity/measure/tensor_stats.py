@@ -16,7 +16,7 @@ from pytest_npu.model.format import FLOAT_STEP
 from pytest_npu.text import percent
 
 #: Raise it with any change that moves a figure, so that baselines do not compare across it.
-LIMITS_VERSION = 1
+LIMITS_VERSION = 2
 #: An error may be this many times that of the twins.
 FACTOR = 3.0
 #: With no twins to ask, an error may be this share of the output's own change between samples.
@@ -139,6 +139,7 @@ class TensorStats:
         """``kept`` holds the NPU's values and the reference's, for the samples that were kept."""
         return variation.Variation(
             variation.is_constant(self._npu_changed, self._reference_changes, self.samples),
+            npu_changed=self._npu_changed,
             npu_repeats=self._net_changes <= 0,
             npu_uniform=self.selected.kind == "rounded" and variation.is_uniform(kept, self.step),
             reference_constant=not self.signal.deviation().peak,

@@ -12,7 +12,7 @@ from pytest_npu.checks.parity.values import Values
 from pytest_npu.files import MIB
 
 #: Part of every key. Raise it when the layout changes, or the way that twins are made.
-VERSION = 4
+VERSION = 5
 _CACHE = HostCache("references", 1024 * MIB)
 
 #: By run (the reference, then each twin), then by sample.

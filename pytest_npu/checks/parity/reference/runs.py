@@ -25,6 +25,8 @@ from pytest_npu.runtime.values import Kernels
 #: A long run has calibrated itself by then, and goes on with two twins and no cache.
 SETTLED_AFTER = 64
 _LARGE_MACS = 50_000_000
+#: Beyond this, the reference kernels take seconds for one inference.
+_SLOW_MACS = 500_000_000
 _REFUSALS = (RuntimeError, ValueError, MemoryError)
 #: Each set of kernels refuses a few graphs that another runs. These are tried in turn.
 _CHOICES: dict[Kernels, tuple[Kernels, ...]] = {
@@ -77,7 +79,9 @@ class HostRun:
         if self._twin is not None:
             twin = entry.source.format.perturb(entry.source, self._twin)
             model = twin.format.expose(twin, entry.target.outputs, entry.graph.index)
-        return self._stack.enter_context(open_on_host(model, self.kernels))
+        executor = self._stack.enter_context(open_on_host(model, self.kernels))
+        executor.model = entry.model  # It has the same graph, and the twin's bytes can go.
+        return executor
 
 
 @dataclass(frozen=True)
@@ -115,10 +119,15 @@ class References:
         stack: ExitStack,
         *,
         calibrate: bool,
+        may_be_fast: bool,
     ) -> None:
         self._subject, self._options, self._stack = subject, options, stack
         self._entry = EntryPoint.exposing(shipped.source, shipped.graph.index, inner)
-        self._host = HostRun(self._entry, "reference", stack)
+        self._macs = sum(op.macs for op in shipped.graph.operators)
+        self._kernels: Kernels = (
+            "builtin" if may_be_fast and self._macs > _SLOW_MACS else "reference"
+        )
+        self._host = HostRun(self._entry, self._kernels, stack)
         self._board: Executor | None = None
         self._other = None
         if options.reference not in REFERENCES:
@@ -134,8 +143,10 @@ class References:
     @property
     def name(self) -> str:
         name = reference_name(self._options)
-        if self._host.kernels == "reference" or self._stands_in:
+        if self._host.kernels == "reference" or self._stands_in or self._board:
             return name
+        if self._kernels != "reference":
+            return "the host's optimised kernels"
         return "the host's optimised kernels (its reference kernels cannot load the model)"
 
     @property
@@ -173,7 +184,9 @@ class References:
         key = ""
         if whole or (not self._entry.source.stateful and self._seen < SETTLED_AFTER):
             entry, host = self._entry, _host(self._entry.model.format.runtime_package)
-            key = fingerprint(samples, entry.model.sha256, entry.graph.index, len(twins), host)
+            key = fingerprint(
+                samples, entry.model.sha256, entry.graph.index, len(twins), self._kernels, host
+            )
         if key and (runs := cache.recall(key)):
             return runs
         try:
@@ -183,14 +196,13 @@ class References:
                 raise
             self.problem = f"the host cannot run its source: {error}"
             return None
-        if key and self._host.kernels == "reference" and not self._refusal:
+        if key and self._host.kernels == self._kernels and not self._refusal:
             cache.remember(key, runs)
         return runs
 
     def _pick_twins(self, samples: int) -> list[HostRun]:
         if self._twins is None:
-            graph = self._entry.graph
-            large = sum(map(graph.macs, graph.operators)) > _LARGE_MACS and samples >= 4
+            large = self._macs > _LARGE_MACS and samples >= 4
             # The fast kernels cost a tenth of the reference, and round in their own ways too.
             kernels: list[Kernels] = ["builtin", "default"]
             self._twins = [

@@ -33,7 +33,10 @@ def _dither(array: Array, graph: Subgraph, tensor: Tensor, rng: np.random.Genera
     draw = rng.integers(0, round(2 / FLIPPED_SHARE), array.shape, np.uint8)
     steps = (draw == 0).astype(np.int8) - (draw == 1)
     if tensor.is_float and bounds:
+        steps = steps * ((array > bounds[0]) & (array < bounds[1]))
         return stored(array + steps * ((bounds[1] - bounds[0]) / 255), tensor)
     limits = np.iinfo(array.dtype)
+    # A black or over-exposed area is even, so it rounds the same way throughout, also on an NPU.
+    steps = steps * ((array > limits.min) & (array < limits.max))
     wide = array.astype(np.int32 if array.itemsize <= 2 else np.int64)
     return np.asarray(np.clip(wide + steps, limits.min, limits.max), array.dtype)

@@ -1,0 +1,174 @@
+"""The error of one operator, given the same inputs as the reference, and its limits."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+
+from pytest_npu.checks.parity.measure.tensor_stats import TensorStats
+from pytest_npu.checks.parity.measurements import LimitUse, OperatorError
+from pytest_npu.checks.parity.tensor_selection import GraphAnalysis, SelectedTensor
+from pytest_npu.checks.parity.values import Array, Values, same
+from pytest_npu.model import Operator, Trait
+from pytest_npu.model.format import FLOAT_STEP
+
+#: Two correct kernels may each be a step from the exact result, on opposite sides.
+STEPS = 2
+#: Truncating loses half a step on average. A whole step is a wrong bias or zero point.
+MEAN_STEPS = 0.75
+#: The mean of n truncations strays from that half step by 0.5 / sqrt(n). So many of those may pass.
+_DEVIATIONS = 3.5
+#: Equal results round alike, so each level counts for at most this many values in a mean.
+_PER_LEVEL = 4
+#: The mean is taken over about this many values of a sample.
+_SAMPLED = 1 << 15
+
+
+def _leeway(op: Operator, *, strict: bool) -> float:
+    """How many times its limit an operator may be off.
+
+    A sum of products is exact until it is rounded. An NPU may take other results from short tables
+    or in several steps, and most of all those of a softmax or a sigmoid.
+    """
+    return 1 if strict or op.macs else 8 if op.has(Trait.SQUASHES) else 4
+
+
+class ResultStats:
+    """One result of an operator, over the samples.
+
+    Floats, choices, loops and recurrent cells have no limit but that of twins. Unless they are
+    looked at ``closely``, with twins, any difference in them counts as beyond the limit.
+    """
+
+    def __init__(
+        self, analysis: GraphAnalysis, op: Operator, index: int, *, strict: bool, closely: bool
+    ) -> None:
+        self._op, self._selected = op, analysis.select(index, "operator")
+        self._leeway = _leeway(op, strict=strict)
+        state = any(analysis.graph.tensors[n].is_variable for n in op.inputs if n >= 0)
+        quantized = self._selected.tensor.is_quantized and self._selected.kind == "rounded"
+        rounds_once = quantized and not (state or op.calls)
+        self._steps = _StepStats(self._selected, op, strict=strict) if rounds_once else None
+        self.needs_twins = closely and not rounds_once
+        self._by_twins = TensorStats(self._selected) if self.needs_twins else None
+        self._differs, self._flat = False, op.has(Trait.NO_PER_CHANNEL_KERNEL)
+
+    def add(self, got: Array, reference: Array, twins: Sequence[Array]) -> None:
+        """The first twin is the model itself, on other kernels."""
+        self._flat = self._flat and bool((reference == reference.ravel()[:1]).all())
+        if self._steps:
+            self._steps.add(got, reference)
+        elif self._by_twins:
+            alike = twins if self._selected.kind == "rounded" else twins[:1]
+            self._by_twins.add(got, reference, alike, reference)
+        else:
+            self._differs = self._differs or not same(got, reference)
+
+    def error(self, known: Sequence[Values]) -> OperatorError:
+        """``known`` has the NPU's tensors for each sample."""
+        op, limit = self._op, None
+        use = LimitUse(math.inf, "differs") if self._differs else LimitUse(0, "is the same")
+        peak = rms = 0.0
+        if stats := self._steps:
+            use, limit, peak, rms = stats.use(), stats.limit, stats.peak, stats.rms
+        elif self._by_twins:
+            use, error = self._by_twins.calibrated(), self._by_twins.error
+            use, peak, rms = LimitUse(use.ratio / self._leeway, use.text), error.peak, error.rms
+        own = op.inputs + op.outputs
+        history = [{n: row[n] for n in own if n in row} for row in known if not use.ratio <= 1]
+        index, label = self._selected.tensor.index, f"the result of {op.name} {op.index}"
+        return OperatorError(op.index, index, label, use, history, limit, peak, rms, self._flat)
+
+
+class _StepStats:
+    """For a result that is rounded once: the largest error, and the signed mean error.
+
+    The mean is also taken above and below the zero point apart.
+    A wrong bias moves both means the same way, and a wrong scale moves them apart.
+    """
+
+    def __init__(self, selected: SelectedTensor, op: Operator, *, strict: bool) -> None:
+        self.selected, self.broken = selected, ""
+        self._leeway = _leeway(op, strict=strict)
+        self._from_table = op.has(Trait.SQUASHES) and not strict
+        self.peak = self._size = self._squares = self._values = 0.0
+        #: For each 8-bit level of the reference: how many values had it, and their summed error.
+        self._counts, self._sums = np.zeros(256), np.zeros(256)
+        #: The positions that were ever below the zero point, and ever above it.
+        self._places: Array = np.zeros((2, 0), bool)
+        self._last = b""
+
+    def add(self, got: Array, reference: Array) -> None:
+        if got.shape != reference.shape:
+            self.broken = f"has shape {list(got.shape)}, not {list(reference.shape)}"
+            return
+        if not got.size:
+            return
+        got, reference = got.ravel(), reference.ravel()
+        error = np.subtract(got, reference, dtype=np.int16 if got.itemsize == 1 else np.int64)
+        self.peak = max(self.peak, float(error.max()), -float(error.min()))
+        stride = got.size // _SAMPLED | 1
+        reference, error = reference[::stride], error[::stride].astype(np.float64)
+        self._squares += float(np.square(error).sum())
+        self._values += error.size
+        if got.itemsize > 1:
+            self._size = max(self._size, float(reference.max()), -float(reference.min()))
+            return
+        last, self._last = self._last, reference.tobytes()
+        if last == self._last:
+            return
+        levels = reference.astype(np.intp) - np.iinfo(reference.dtype).min
+        self._counts += np.bincount(levels, minlength=256)
+        self._sums += np.bincount(levels, error, 256)
+        if self._places.shape[1] != levels.size:
+            self._places = np.zeros((2, levels.size), bool)
+        self._places |= self._sides[:, levels]
+
+    @property
+    def rms(self) -> float:
+        return math.sqrt(self._squares / max(self._values, 1))
+
+    @cached_property
+    def _sides(self) -> Array:
+        """The levels below and above the zero point. Clamping hides an error at either end."""
+        tensor, levels = self.selected.tensor, np.arange(256)
+        zero = tensor.zero_points[0] - np.iinfo(tensor.dtype).min  # type: ignore[type-var]
+        return np.array([(levels > 0) & (levels < zero), (levels > zero) & (levels < 255)])
+
+    @property
+    def _step(self) -> float:
+        # Wide types have more steps than an accelerator's tables and multipliers resolve.
+        return max(self.selected.step or 1, FLOAT_STEP * self._size)
+
+    @property
+    def limit(self) -> float:
+        """The most that one value may be off."""
+        return STEPS * self._step * self._leeway
+
+    def use(self) -> LimitUse:
+        if self.broken:
+            return LimitUse(math.inf, self.broken)
+        text = f"is off by up to {self.peak:g} steps; rounding explains {self.limit:g}"
+        uses = [LimitUse(self.peak / self.limit, text)]
+        if 0 < uses[0].ratio <= 1 and self._counts.any():
+            sides, places = self._sides, self._places
+            uses += [
+                self._lean(sides.any(0), places.any(0), ""),
+                self._lean(sides[0], places[0], " below zero"),
+                self._lean(sides[1], places[1], " above zero"),
+            ]
+        return max(uses, key=lambda use: use.ratio)
+
+    def _lean(self, levels: Array, places: Array, where: str) -> LimitUse:
+        counts, sums = self._counts[levels], self._sums[levels]
+        # A table is least exact for its few large results, so those get no more than their share.
+        weights = counts if self._from_table else np.minimum(counts, _PER_LEVEL)
+        mean = float(weights @ (sums / np.maximum(counts, 1)) / max(weights.sum(), 1))
+        independent = max(min(weights.sum(), places.sum()), 1)
+        limit = max(MEAN_STEPS, 0.5 + _DEVIATIONS * 0.5 / math.sqrt(independent)) * self._step
+        limit *= 2 if self._from_table else 1
+        text = f"is off by {mean:+.2f} steps on average{where}; rounding explains {limit:.2f}"
+        return LimitUse(abs(mean) / limit, text)
