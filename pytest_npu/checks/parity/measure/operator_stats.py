@@ -25,6 +25,9 @@ _DEVIATIONS = 3.5
 _PER_LEVEL = 4
 #: The mean is taken over about this many values of a sample.
 _SAMPLED = 1 << 15
+#: A sum that rounds at each term may be this many times beyond the twins' limit, since two twins
+#: say little about any one channel.
+_SUM_LEEWAY = 2.5
 
 
 def _leeway(op: Operator, *, strict: bool) -> float:
@@ -47,7 +50,7 @@ class ResultStats:
         self, analysis: GraphAnalysis, op: Operator, index: int, *, strict: bool, closely: bool
     ) -> None:
         self._op, self._selected = op, analysis.select(index, "operator")
-        self._leeway = _leeway(op, strict=strict)
+        self._leeway = _SUM_LEEWAY if op.macs else _leeway(op, strict=strict)
         state = any(analysis.graph.tensors[n].is_variable for n in op.inputs if n >= 0)
         quantized = self._selected.tensor.is_quantized and self._selected.kind == "rounded"
         rounds_once = quantized and not (state or op.calls)
@@ -75,8 +78,8 @@ class ResultStats:
         if stats := self._steps:
             use, limit, peak, rms = stats.use(), stats.limit, stats.peak, stats.rms
         elif self._by_twins:
-            use, error = self._by_twins.calibrated(), self._by_twins.error
-            use, peak, rms = LimitUse(use.ratio / self._leeway, use.text), error.peak, error.rms
+            use, error = self._by_twins.calibrated(self._leeway), self._by_twins.error
+            peak, rms = error.peak, error.rms
         own = op.inputs + op.outputs
         history = [{n: row[n] for n in own if n in row} for row in known if not use.ratio <= 1]
         index, label = self._selected.tensor.index, f"the result of {op.name} {op.index}"

@@ -157,12 +157,13 @@ class TensorStats:
             return f"{steps:.{0 if steps >= 100 else 1}f}".removesuffix(".0") + " steps"
         return f"{value:.3g}"
 
-    def calibrated(self) -> LimitUse:
+    def calibrated(self, leeway: float = 1) -> LimitUse:
         """The measurement that comes nearest to its limit, or goes furthest beyond it."""
         if self.broken:
             return LimitUse(math.inf, self.broken)
         if self.selected.kind == "decided":
             share, limit = self._flips / max(self.samples, 1), self._flip_limit()
+            limit = min(limit * leeway, max(limit, 0.5))
             text = f"differs in {percent(share)} of its values; close calls explain {limit:.0%}"
             return LimitUse(ratio(share, limit), text, gradual=True, guessed=not self._twin_runs)
         if self.selected.kind == "exact":
@@ -170,7 +171,7 @@ class TensorStats:
             return LimitUse(ratio(peak, 0), f"is off by {peak:g}, and no rounding goes into it")
         if self._has_no_limit:
             return LimitUse(0, "has neither twins nor a change of its own to give it a limit")
-        uses = list(self._uses(self.error))
+        uses = list(self._uses(self.error, leeway))
         if (shown := self._response.share(self.step)) is not None:
             text = f"shows {shown:.0%} of the reference's change from one input to the next"
             uses.append(LimitUse(2 * (1 - shown), text, gradual=True))
@@ -203,13 +204,14 @@ class TensorStats:
         chance = 0.02 + 1.5 / math.sqrt(max(self._values, 1))
         return min(FACTOR * twins + chance, (1 + twins) / 2 + chance / 2)
 
-    def _uses(self, error: Deviation) -> Iterator[LimitUse]:
+    def _uses(self, error: Deviation, leeway: float = 1) -> Iterator[LimitUse]:
         noise, factor, why = self.noise, FACTOR, "rounding explains"
         if not self._twin_runs:
             noise, factor, why = self.signal.deviation(), UNCALIBRATED, "the default allows"
         step = self.step
 
         def use(measured: float, limit: float, where: str) -> LimitUse:
+            limit *= leeway
             text = f"is off by {self.amount(measured)} {where}; {why} {self.amount(limit)}"
             return LimitUse(ratio(measured, limit), text, gradual=True, guessed=not self._twin_runs)
 
