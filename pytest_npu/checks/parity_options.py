@@ -97,6 +97,7 @@ class ParityOptions(_Limits):
     )
     samples: int | None = _rule(*_COUNT)
     seed: int = _rule("a whole number, 0 or more", _number(0, math.inf, Integral), 0)
+    repeats: int | None = _rule("a whole number, 0 or more", _number(0, 10**9, Integral))
     signature: str | None = Field(default=None, description="the name of a signature")
     preprocess: Callable[[Any], Any] | None = _rule("a function", callable)
     reference: Any = _rule("'host', 'board' or the path of a .tflite model", _is_reference, "host")

@@ -97,7 +97,7 @@ def _measure(observation: LiveObservation, case: Case, model: Model) -> CaseResu
         return CaseResult(INCONCLUSIVE, placed.doubt, message, (finding,))
     if not placed.npu_ops:
         return CaseResult(CPU, next((op.reason for op in placed.cpu_ops), ""))
-    parity = observation.compare(case.samples(model))
+    parity = observation.compare(case.samples(model), repeats=2)
     try:
         observation.require_npu()
     except CheckFailed as failure:

@@ -232,6 +232,8 @@ def _conclude(judged: JudgedRun, found: _Found, loads: _Loads) -> Blame:
         remedy = "check that the file was made from this source, and with the board's converter"
     elif found.part and constants_differ(found.part.source, found.part.plain):
         remedy = "the file's constants for it are not the source's: check which model was shipped"
+    elif not on_npu and run.subject.source and run.subject.delegated:
+        remedy = "the NPU has no part in it: send that folder to the maker of the board's runtime"
     parity = render(judged)
     rows = [
         *run.subject.rows,

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from pytest_npu.checks.parity.decide import REPEATS
 from pytest_npu.checks.parity.entry_point import EntryPoint
 from pytest_npu.checks.parity.inputs.generate import (
     STYLES,
@@ -179,7 +178,7 @@ def repeated(outcome: Outcome) -> Outcome:
     __tracebackhide__ = True
     if isinstance(outcome, Parity) or outcome.decision.breaches:
         return outcome
-    return outcome.given(repeats=repeat(outcome.run, REPEATS))
+    return outcome.given(repeats=repeat(outcome.run))
 
 
 def rechecked(outcome: Outcome) -> tuple[Outcome, JudgedRun | None]:

@@ -15,8 +15,6 @@ Status = Literal["passed", "failed", "inconclusive"]
 
 #: Correct operators can add up to this many times a tensor's limit.
 BUILD_UP = 4.0
-#: So many repeats show, with a chance of 99.8%, an error that comes once in 50 inferences.
-REPEATS = 300
 
 _BLAME = "call blame(), or run pytest with --npu-blame, to find the operator and get a reproducer"
 _INPUTS = (
@@ -196,7 +194,7 @@ def _unchecked(m: Measurements) -> Iterator[str]:
 
 
 def _too_few_repeats(m: Measurements) -> Iterator[str]:
-    if not m.repeats or m.repeats.unstable or m.repeats.runs >= REPEATS:
+    if not m.repeats or m.repeats.unstable or m.repeats.runs >= m.repeats.wanted:
         return
     if m.repeats.problem:
         yield f"no input was repeated, so no rare error is ruled out: {m.repeats.problem}"
@@ -204,7 +202,7 @@ def _too_few_repeats(m: Measurements) -> Iterator[str]:
     # With no error in n runs, a rate above 3 / n is ruled out with a confidence of 95%.
     runs = m.repeats.runs
     ruled_out = f"only errors more frequent than 1 in {runs // 3}" if runs >= 6 else "no rare error"
-    yield f"only {runs} of {REPEATS} repeats fitted in the time, which rules out {ruled_out}"
+    yield f"only {runs} of {m.repeats.wanted} repeats fitted in the time, which rules out {ruled_out}"
 
 
 def _mismatch(m: Measurements, breaches: list[Breach]) -> tuple[str, str]:

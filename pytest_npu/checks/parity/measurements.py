@@ -107,6 +107,7 @@ class OperatorCheck:
 class Repeats:
     """What came of running the same inputs again and again."""
 
+    wanted: int
     #: Those that gave the same results, up to the first that did not.
     runs: int
     #: The outputs that changed.

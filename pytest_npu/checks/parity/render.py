@@ -77,7 +77,10 @@ def _failure_rows(judged: JudgedRun, replay: Path | None) -> list[tuple[str, str
     also = [breach.text for breach in others[:3]]
     also += [f"and {count(len(others) - 3, 'more tensor')}"] * (len(others) > 3)
     rows = [("also", "\n".join(also))]
-    if first.index is not None:
+    repeats = judged.measurements.repeats
+    if repeats and repeats.unstable:
+        rows.append(("when", f"within {repeats.wanted} repeats of inputs that had passed"))
+    elif first.index is not None:
         rows.append(("worst", worst_values(run, first.index)))
     limits = [_offer(judged, b.index) for b in (first, *others) if b.index in run.metrics]
     if not limits and not run.task:

@@ -9,7 +9,7 @@ from pytest_npu.checks.parity.tensor_selection import GraphAnalysis
 from pytest_npu.checks.parity.values import describe_tensor, is_numeric
 from pytest_npu.checks.parity_options import ParityOptions, Tolerance
 from pytest_npu.errors import UsageError
-from pytest_npu.model import Tensor
+from pytest_npu.model import Subgraph, Tensor, Trait
 from pytest_npu.text import suggest
 
 
@@ -38,6 +38,7 @@ def by_default(entry: EntryPoint, options: ParityOptions, outputs: Container[int
         per_output=dict.fromkeys(others, Tolerance(ignore=True)),
         samples=options.samples,
         seed=options.seed,
+        repeats=options.repeats,
         reference=options.reference,
         inner=options.inner,
         deep=options.deep,
@@ -70,6 +71,8 @@ def output_tolerances(
                 f"top_k cannot fail for {label}, which has too few scores along "
                 f"its last axis, so {rest} limits decide"
             )
+        if wide := _too_wide(entry.graph, tensor, limits):
+            caveats.append(f"{wide} cannot fail for {label}, since it spans all of its range")
         found[index] = limits
     if not found and not options.task:
         raise UsageError(f"no output of {entry.model.name} is left to compare as numbers")
@@ -86,6 +89,19 @@ def _key2output(entry: EntryPoint) -> dict[str | int, int]:
     }
     shipped2source = {theirs.index: ours.index for ours, theirs in entry.outputs}
     return found | {n: shipped2source[index] for n, index in enumerate(entry.target.outputs)}
+
+
+def _too_wide(graph: Subgraph, tensor: Tensor, limits: Tolerance) -> str:
+    """The names of the limits, if each allows any two values that a quantized output can have."""
+    op = graph.producer(tensor.index)
+    tensor = graph.tensors[op.inputs[0]] if op and op.has(Trait.DEQUANTIZES) else tensor
+    if not tensor.is_quantized or tensor.dtype is None:
+        return ""
+    steps = 256**tensor.dtype.itemsize - 1
+    widest = {"max_steps": steps, "atol": steps * max(tensor.scales), "rtol": 0}
+    given = {name: value for name, value in limits if value is not None and name != "ignore"}
+    wide = all(name in widest and value >= widest[name] for name, value in given.items())
+    return " and ".join(name for name in given if name != "rtol") if wide else ""
 
 
 def _classes(tensor: Tensor) -> int:

@@ -10,7 +10,7 @@ from fixtures.parity import HostNpu, bad_op, blame, damaged, joined, layers
 from fixtures.sim import DIGITS, YOLO
 from pytest_npu.checks.blame import blame_for
 from pytest_npu.checks.parity import compare
-from pytest_npu.checks.parity.measure import operators, summary
+from pytest_npu.checks.parity.measure import operators
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Model
 from pytest_npu.model.tflite.build import GraphBuilder
@@ -70,27 +70,30 @@ def test_damaged_weights_are_traced_to_their_layer(load, board):
     assert "constants for it are not the source's" in culprit.message
 
 
-def test_deep_finds_an_error_of_one_step_that_the_default_lets_pass(
-    fake, reproduce, load, monkeypatch
-):
+def test_an_error_of_one_step_is_found(fake, reproduce, load, monkeypatch):
     op, root = layers(MODEL)[-2], unpack(MODEL)
     data, weights, bias, result = (MODEL.subgraphs[0].tensors[n] for n in op.inputs + op.outputs)
     step = result.scales[0] / data.scales[0] / np.array(weights.scales)
     buffer = root.buffers[root.subgraphs[0].tensors[bias.index].buffer]
     buffer.data = (bias.array() + np.rint(step)).astype(np.int32).view(np.uint8)
     npu = load(pack(root), source=DIGITS)
-    # Weights that are not the source's are reason enough to look; a fault of the NPU gives none.
     assert "steps on average" in npu.compare().message
     assert npu.compare(max_steps=255).passed
-    monkeypatch.setattr(summary, "constants_differ", lambda *_: False)
-    assert npu.compare().passed
-    assert "steps on average" in npu.compare(deep=True).message
-    assert not compare(fake(pack(root), source=MODEL, delegated=frozenset()), deep=True).passed
+    assert npu.compare(inner=False).passed
+    assert not npu.compare(max_steps=255, deep=True).passed
+    assert not compare(fake(pack(root), source=MODEL, delegated=frozenset())).passed
     # The same when the graph is too large for one copy to show it all.
-    monkeypatch.setattr(operators, "_GROUP_VALUES", 1500)
-    culprit = npu.blame(deep=True)
+    monkeypatch.setattr(operators, "_COPY_BYTES", 16 * 1500)
+    culprit = npu.blame()
     assert culprit.index == op.index
     assert reproduce(culprit).returncode == 1
+
+
+def test_an_operator_on_the_cpu_is_not_for_the_npus_vendor(load):
+    op = layers(MODEL)[-1]
+    culprit = load(damaged(MODEL, op), f"rejects:{op.name}", source=DIGITS).blame()
+    assert (culprit.index, "this runs on the board's CPU" in culprit.message) == (op.index, True)
+    assert "vendor" not in culprit.message
 
 
 def test_rounding_that_builds_up_is_told_from_a_wrong_operator(load):

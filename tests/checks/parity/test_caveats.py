@@ -68,15 +68,24 @@ def test_outputs_only_says_why(fake, error, why):
         assert result.to_record()["caveats"] == [caveat]
 
 
-def test_an_npu_with_room_for_one_model_is_judged_on_its_outputs(load):
-    (caveat,) = load(DIGITS, "room-for-one").assert_parity().caveats
-    assert caveat.startswith("outputs only: no copy could show the inner tensors")
-
-
-def test_blame_without_copies_says_so_and_names_no_vendor(load):
-    culprit = load(DIGITS, "zero-output", "room-for-one").blame()
+def test_blame_without_copies_says_so_and_names_no_vendor(fake):
+    subject = refusing(fake(DIGITS, lambda outputs, _: [~outputs[0]]), RuntimeError("no room"))
+    culprit = compare_and_blame(subject)[1]
     assert "caveat   outputs only: no copy could show" in culprit.message
     assert "vendor" not in culprit.message
+
+
+def test_a_copy_that_differs_from_the_shipped_file_is_named(fake):
+    result = compare(fake(DIGITS, lambda outputs, _: [outputs[0] ^ 1])).require()
+    (caveat,) = result.caveats
+    assert ("differs from the shipped file" in caveat, result.samples) == (True, 64)
+
+
+@pytest.mark.parametrize("limit", [{"atol": 2}, {"max_steps": 255}, {"atol": 1, "rtol": 0.1}])
+def test_a_limit_that_nothing_can_exceed_is_named(fake, limit):
+    (caveat,) = compare(fake(), **limit).require().caveats
+    assert caveat.startswith(f"{next(iter(limit))} cannot fail for output 'scores'")
+    assert not compare(fake(), **limit, min_cosine=0.9).require().caveats
 
 
 def test_outputs_for_which_a_constant_would_do_are_named(load):

@@ -6,10 +6,11 @@ import pytest
 
 from pytest_npu.checks.parity.decide import decide
 from pytest_npu.checks.parity.measurements import (
-    OperatorError,
     LimitUse,
     Measurements,
     OperatorCheck,
+    OperatorError,
+    Repeats,
     TaskMeasurement,
     TensorMeasurement,
 )
@@ -31,15 +32,14 @@ def measured(*tensors, options=None, **fields):
     return Measurements(dict(enumerate(tensors)), options, "given", 16, "16 inputs", **fields)
 
 
-def wrong_operator(ratio, has_macs=True):
-    fault = Fault(3, 7, "the result of CONV_2D 3", LimitUse(ratio, "is off"), has_macs)
-    return replace(SOUND, faults=[fault])
+def with_operator(ratio):
+    return replace(SOUND, errors=[OperatorError(3, 7, "CONV_2D 3", LimitUse(ratio, "is off"))])
 
 
 def test_a_small_error_passes_and_needs_nothing_more():
-    decision = decide(measured(tensor(0.55)))
+    decision = decide(measured(tensor(1), operators=with_operator(1)))
     assert (decision.status, decision.caveats, decision.notes) == ("passed", [], [])
-    assert not (decision.wants_other_inputs or decision.recheck)
+    assert not (decision.wants_other_inputs or decision.wants_more_samples or decision.recheck)
 
 
 @pytest.mark.parametrize(
@@ -49,13 +49,12 @@ def test_a_small_error_passes_and_needs_nothing_more():
         (tensor(float("nan")), "is off"),
         (tensor(1.01, gradual=False, user_limit=True), "is off"),
         (tensor(broken="holds NaN"), "holds NaN"),
-        (tensor(unstable=True), "changes between two runs"),
         (tensor(variation=Variation(npu_constant=True)), "does not follow the input"),
         (tensor(variation=Variation(npu_uniform=True), user_limit=True), "one and the same value"),
     ],
 )
 def test_errors_that_no_operator_could_excuse(wrong, text):
-    decision = decide(measured(wrong))
+    decision = decide(measured(wrong, operators=SOUND))
     assert decision.status == "failed"
     assert text in decision.breaches[0].text
 
@@ -66,42 +65,50 @@ def test_errors_that_no_operator_could_excuse(wrong, text):
         (SOUND, "passed"),
         (OperatorCheck(), "failed"),
         (OperatorCheck(problem="no converter"), "failed"),
-        (wrong_operator(1.1), "failed"),
+        (with_operator(1.1), "failed"),
+        (replace(SOUND, saw_worst=False), "failed"),
+        (replace(SOUND, problem="no room", checked=1), "failed"),
+        (None, "failed"),
     ],
 )
-def test_a_doubtful_error_passes_only_if_sound_operators_add_up_to_it(operators, status):
-    m = measured(tensor(4.0))
-    assert [breach.index for breach in decide(m).breaches] == [0]
-    assert isinstance(decide(m), NeedOperators)
-    decision = decide(replace(m, operators=operators))
+def test_an_error_beyond_its_limit_passes_only_if_sound_operators_add_up_to_it(operators, status):
+    decision = decide(measured(tensor(4.0), operators=operators))
     assert decision.status == status
     assert any("400% of its limit" in c for c in decision.caveats) == (status == "passed")
 
 
-@pytest.mark.parametrize("options", [{"inner": False}, {"expected": [1]}, {"reference": "a.b"}])
-def test_operators_are_not_asked_for_where_they_cannot_be_checked(options):
-    assert decide(measured(tensor(1.1), options=options)).status == "failed"
-    assert decide(measured(tensor(0.9), options=options)).status == "passed"
+@pytest.mark.parametrize("options", [{"expected": [1]}, {"reference": "a.b"}])
+def test_operators_excuse_no_error_against_another_reference(options):
+    assert decide(measured(tensor(1.1), options=options, operators=SOUND)).status == "failed"
 
 
-@pytest.mark.parametrize(
-    ("ratio", "has_macs", "status"),
-    [(1.5, True, "passed"), (1.6, True, "failed"), (4, False, "passed"), (4.1, False, "failed")],
-)
-def test_an_unusual_error_fails_only_for_a_grossly_wrong_operator(ratio, has_macs, status):
-    m = measured(tensor(0.56))
-    assert decide(m) == NeedOperators([])
-    assert decide(replace(m, operators=wrong_operator(ratio, has_macs))).status == status
+def test_a_wrong_operator_fails_whatever_the_outputs():
+    assert decide(measured(tensor(), operators=with_operator(1.01))).status == "failed"
 
 
-@pytest.mark.parametrize("fields", [{"options": {"deep": True}}, {"constants_differ": True}])
-def test_any_wrong_operator_fails_a_strict_check(fields):
-    m = measured(tensor(), **fields)
-    assert decide(m) == NeedOperators([])
-    assert decide(replace(m, operators=SOUND)).status == "passed"
-    assert decide(replace(m, operators=wrong_operator(1.01))).status == "failed"
-    unchecked = decide(replace(m, operators=OperatorCheck(problem="no room")))
-    assert "no room" in (unchecked.caveats[0] if m.constants_differ else unchecked.reason[0])
+def test_operators_that_went_unchecked_ask_for_more_samples_and_are_named():
+    some = replace(SOUND, problem="no room", checked=3, total=9)
+    decision = decide(measured(tensor(), operators=some))
+    assert decision.wants_more_samples
+    assert decision.caveats == ["only 3 of 9 operators were checked: no room"]
+    assert (
+        decide(measured(tensor(), operators=some, options={"deep": True})).status == "inconclusive"
+    )
+
+
+def test_operators_vouch_for_an_output_that_barely_changes_but_not_for_a_constant():
+    assert decide(measured(tensor(variation=WEAK), operators=SOUND)).status == "passed"
+    constant = tensor(variation=replace(WEAK, npu_changed=False))
+    assert decide(measured(constant, operators=SOUND)).status == "inconclusive"
+
+
+def test_repeats_that_differ_fail_and_too_few_give_the_rate_that_they_rule_out():
+    def after(repeats):
+        return decide(measured(tensor(), operators=SOUND, repeats=repeats))
+
+    assert (after(Repeats(300, 300)).status, after(Repeats(300, 300)).caveats) == ("passed", [])
+    assert after(Repeats(300, 40, [0])).status == "failed"
+    assert after(Repeats(300, 90)).caveats[0].endswith("errors more frequent than 1 in 30")
 
 
 def test_doubts_come_in_order_and_never_hide_a_failure():
@@ -145,5 +152,5 @@ def test_an_output_that_repeats_under_a_users_limit_is_rechecked():
 
 def test_the_task_is_reported_first_and_then_the_outputs():
     task = TaskMeasurement("top-1", LimitUse(2, "dropped"))
-    decision = decide(measured(tensor(5), tensor(99, role="waypoint"), tensor(6), task=task))
+    decision = decide(measured(tensor(5), tensor(99, role="head"), tensor(6), task=task))
     assert [breach.index for breach in decision.breaches] == [None, 2, 0, 1]

@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -56,11 +57,6 @@ def test_one_weak_score_channel_is_not_averaged_away(fake):
     assert [tensor.role for tensor in result.tensors if not tensor.passed] == ["output"]
 
 
-def test_a_result_that_changes_between_identical_runs_fails(load):
-    # The first 16 inferences are the samples, and the next repeats the first.
-    assert "changes between two runs" in load(DIGITS, "one-in:17").compare(inner=False).message
-
-
 def test_one_wrong_sample_in_a_long_run_fails_and_is_the_one_shown(load, digits):
     result = load(DIGITS, "one-in:78").compare(digits[0])
     assert result.status == "failed"
@@ -78,9 +74,11 @@ def test_inputs_that_a_constant_would_pass_are_inconclusive(load, digits, copies
         result.require()
 
 
-def test_white_noise_proves_nothing_about_a_picture_model(load, public_model):
-    noise = np.random.default_rng(0).integers(-128, 128, (16, 96, 96, 3), np.int8)
-    assert load(public_model("vww_96_int8")).compare(noise).status == "inconclusive"
+def test_outputs_that_barely_respond_are_left_to_the_operators(load, public_model):
+    noise = np.random.default_rng(0).integers(-128, 128, (8, 96, 96, 3), np.int8)
+    npu = load(public_model("vww_96_int8"))
+    assert npu.compare(noise, inner=False, repeats=0).status == "inconclusive"
+    assert not npu.assert_parity(noise, repeats=0).caveats
 
 
 def test_rounding_that_builds_up_beyond_the_limit_is_cleared_by_the_operators(load, monkeypatch):
@@ -96,16 +94,7 @@ def test_an_error_that_the_operators_do_not_reproduce_is_not_cleared(fake, monke
     monkeypatch.setattr(tensor_stats, "FACTOR", 0.3)
     result = compare(fake(DIGITS, lambda outputs, _: [outputs[0] ^ 7]))
     assert result.status == "failed"
-    assert 1 < result.limit_used <= decide.DOUBTFUL
-
-
-def test_an_unusual_error_within_its_limit_gets_the_operators_checked(load, monkeypatch):
-    npu = load(DIGITS, bad_op(MODEL, layers(MODEL)[-2]))
-    monkeypatch.setattr(tensor_stats, "FACTOR", 3 * npu.compare().limit_used * 1.5)
-    monkeypatch.setattr(decide, "UNUSUAL", 1)
-    assert npu.compare(samples=16).status != "failed"
-    monkeypatch.setattr(decide, "UNUSUAL", 0.3)
-    assert "given the same inputs" in npu.compare().message
+    assert 1 < result.limit_used <= decide.BUILD_UP
 
 
 def test_a_copy_that_cannot_be_loaded_leaves_the_check_of_the_shipped_file(fake):
@@ -147,18 +136,18 @@ def test_the_tests_own_tensors_are_left_as_they_were(load, digits):
 
 def test_a_repeat_reuses_the_reference_and_survives_a_damaged_cache(load, monkeypatch):
     npu, runs, run = load(), [], reference.HostRun.run
+    compare = partial(npu.compare, seed=4321, inner=False, samples=16)
     monkeypatch.setattr(reference.HostRun, "run", lambda *a, **k: runs.append(1) or run(*a, **k))
-    monkeypatch.setattr(decide, "UNUSUAL", 1)
-    first = npu.compare(seed=4321).to_record()
+    first = compare().to_record()
     assert runs
     runs.clear()
-    assert npu.compare(seed=4321).to_record() == first
+    assert compare().to_record() == first
     assert not runs
     newest = max(cache_dir("references").glob("*/*.npz"), key=lambda path: path.stat().st_mtime_ns)
     data = bytearray(newest.read_bytes())
     data[len(data) // 2] ^= 0xFF
     newest.write_bytes(data)
-    assert npu.compare(seed=4321).to_record() == first
+    assert compare().to_record() == first
     assert runs
 
 

@@ -178,18 +178,21 @@ def test_a_stateful_model_is_compared_from_a_reset_and_keeps_its_own_state(
     steps = RNG.integers(-128, 128, (4, *used.get_input_details()[0]["shape"]), np.int8)
     for npu in (used, fresh):
         list(npu.run_many(steps[:3]))
-    used.assert_parity(deep=True, samples=40)
+    used.assert_parity(deep=True, samples=40, repeats=1)
     assert np.array_equal(used.run(steps[3]), fresh.run(steps[3]))
     assert not load(public_model(name), "frozen-output", board="sim-imx8mp").compare().passed
 
 
 def test_every_signature_is_checked(load, public_model):
     npu = load(public_model("lyra_quantizer"))
-    assert {t.signature for t in npu.assert_parity(samples=4).tensors} == {"encode", "decode"}
-    inputs = {"input_frames": RNG.normal(size=(6, 1, 1, 64)), "num_quantizers": np.full(6, 46)}
-    assert {t.signature for t in npu.assert_parity(inputs, signature="encode").tensors} == {
-        "encode"
+    assert {t.signature for t in npu.assert_parity(samples=4, repeats=8).tensors} == {
+        "encode",
+        "decode",
     }
+    inputs = {"input_frames": RNG.normal(size=(6, 1, 1, 64)), "num_quantizers": np.full(6, 46)}
+    assert {
+        t.signature for t in npu.assert_parity(inputs, signature="encode", repeats=0).tensors
+    } == {"encode"}
 
 
 def test_a_loop_on_a_scalar(load, public_model):
@@ -204,7 +207,7 @@ def test_inputs_of_changing_shapes(load, public_model):
 
 def test_a_detector_with_post_processing(load, public_model):
     npu = load(public_model("coco_ssd_mobilenet_v1_quant"))
-    assert npu.assert_parity(samples=2, deep=True, task="boxes").task["reference"] == 1
+    assert npu.assert_parity(samples=2, deep=True, task="boxes", repeats=6).task["reference"] == 1
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="only x86 traps on this division")

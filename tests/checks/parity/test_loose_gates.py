@@ -78,8 +78,8 @@ def test_one_input_hides_no_dead_npu_behind_state_or_decisions(load, public_mode
     npu = load(public_model(name))
     (tensor,) = npu.get_input_details()
     one = np.full(tensor["shape"], 100, tensor["dtype"])
-    assert npu.compare(one, atol=1000).passed
-    assert load(public_model(name), fault).compare(one, atol=1000).status == "failed"
+    assert npu.compare(one, atol=1000, repeats=1).passed
+    assert load(public_model(name), fault).compare(one, atol=1000, repeats=1).status == "failed"
 
 
 def test_an_output_without_a_limit_is_named_when_it_proves_nothing(load):

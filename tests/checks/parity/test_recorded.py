@@ -51,7 +51,7 @@ def test_calls_of_signatures(load, public_model):
             codes = encode(input_frames=frames, num_quantizers=np.array(46, np.int32))
             decode(encoding_indices=codes["output_0"])
 
-    result = audited(npu, work)
+    result = audited(npu, work, repeats=4)
     assert result.passed
     assert {tensor.signature for tensor in result.tensors} == {"encode", "decode"}
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -16,8 +17,10 @@ from pytest_npu.checks.parity.values import Values, same
 from pytest_npu.files import MIB
 from pytest_npu.runtime.executor import Executor
 
-#: The repeats end after this long, however few there were.
-SECONDS = 10.0
+#: Unless the user gives a number, the repeats end at whichever of these comes first.
+RUNS, SECONDS = 300, 10.0
+#: The longest that the board repeats without reporting back.
+_REPORT_SECONDS = 10.0
 #: Several inputs take turns, since an NPU that has died may leave its last result in place.
 _INPUTS = 8
 _BYTES = 16 * MIB
@@ -26,9 +29,14 @@ _BYTES = 16 * MIB
 _Round = tuple[int, list[tuple[KeptCase, Values]]]
 
 
-def repeat(run: ComparisonRun, runs: int) -> Repeats:
+def repeat(run: ComparisonRun) -> Repeats:
     """Raises whatever the shipped file raises on the NPU."""
     __tracebackhide__ = True
+    runs, budget = (
+        (RUNS, SECONDS) if run.options.repeats is None else (run.options.repeats, math.inf)
+    )
+    if not (runs := int(runs)):
+        return Repeats(0, 0)
     entry, detections = run.entry, boxes.post_processed(run.entry.graph)
     cases = run.cases_to_rerun if entry.source.stateful else list(_alike(run.cases))
     done = 0
@@ -38,21 +46,21 @@ def repeat(run: ComparisonRun, runs: int) -> Repeats:
             with attempt():
                 executor = shipped.executor_for([case.sample for case in cases])
         except Unavailable as error:
-            return Repeats(0, problem=str(error))
-        deadline = time.monotonic() + SECONDS
+            return Repeats(runs, 0, problem=str(error))
+        deadline = time.monotonic() + budget
         while done < runs and (seconds := deadline - time.monotonic()) > 0:
             if entry.source.stateful:
                 number, results = _replay(entry, executor, cases)
             else:
                 number, results = _on_board(entry, executor, cases, runs - done, seconds)
             if not number:
-                return Repeats(0, problem="the first samples are for other signatures")
+                return Repeats(runs, 0, problem="the first samples are for other signatures")
             for case, values in results:
                 values = boxes.in_order(values, detections, case.truth)
                 if unstable := [n for n in run.tolerances if not same(values[n], case.got[n])]:
-                    return Repeats(done, unstable)
+                    return Repeats(runs, done, unstable)
             done += number
-    return Repeats(done)
+    return Repeats(runs, done)
 
 
 def _alike(cases: Sequence[KeptCase]) -> Iterator[KeptCase]:
@@ -68,7 +76,7 @@ def _on_board(
 ) -> _Round:
     __tracebackhide__ = True
     feeds = [entry.feed(case.sample) for case in cases]
-    number, results = executor.repeat(feeds, entry.key, runs, seconds)
+    number, results = executor.repeat(feeds, entry.key, runs, min(seconds, _REPORT_SECONDS))
     return number, [(cases[position], entry.read(values)) for position, values in results]
 
 
