@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import time
 from typing import TYPE_CHECKING, Any, Callable
 
@@ -125,6 +126,7 @@ class TfliteBackend:
         """Free the interpreter, and so its part of the NPU, until ``rebuild``."""
         if self._interpreter is not None:
             self._last_shapes, self._interpreter = self._input_shapes(), None
+            gc.collect()  # A reference cycle must not keep the delegate alive.
 
     def rebuild(self) -> None:
         """Load the file again. Only that resets resource variables and an NPU's state."""

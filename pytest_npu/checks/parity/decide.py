@@ -202,7 +202,7 @@ def _too_few_repeats(m: Measurements) -> Iterator[str]:
     # With no error in n runs, a rate above 3 / n is ruled out with a confidence of 95%.
     runs = m.repeats.runs
     ruled_out = f"only errors more frequent than 1 in {runs // 3}" if runs >= 6 else "no rare error"
-    yield f"only {runs} of {m.repeats.wanted} repeats fitted in the time, which rules out {ruled_out}"
+    yield f"only {runs} of {m.repeats.wanted} repeats had time, which rules out {ruled_out}"
 
 
 def _mismatch(m: Measurements, breaches: list[Breach]) -> tuple[str, str]:

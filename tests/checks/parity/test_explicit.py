@@ -40,7 +40,7 @@ def test_each_limit_passes_and_fails(load, digits, tight, loose):
 
 def test_top_k_agreement(load, digits):
     def check(**limits):
-        return load(DIGITS, "one-in:6").compare(digits[0][:8], **limits)
+        return load(DIGITS, "one-in:6").compare(digits[0][:8], repeats=0, **limits)
 
     assert "% of 8 rankings" in check(top_k=1).message
     assert check(min_agreement=7 / 8).passed

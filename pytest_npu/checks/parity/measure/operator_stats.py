@@ -138,7 +138,7 @@ class _StepStats:
     def _sides(self) -> Array:
         """The levels below and above the zero point. Clamping hides an error at either end."""
         tensor, levels = self.selected.tensor, np.arange(256)
-        zero = tensor.zero_points[0] - np.iinfo(tensor.dtype).min  # type: ignore[type-var]
+        zero = tensor.zero_points[0] - np.iinfo(tensor.dtype).min
         return np.array([(levels > 0) & (levels < zero), (levels > zero) & (levels < 255)])
 
     @property
@@ -159,7 +159,7 @@ class _StepStats:
         if 0 < uses[0].ratio <= 1 and self._counts.any():
             sides, places = self._sides, self._places
             uses += [
-                self._lean(sides.any(0), places.any(0), ""),
+                self._lean(sides[0] | sides[1], places[0] | places[1], ""),
                 self._lean(sides[0], places[0], " below zero"),
                 self._lean(sides[1], places[1], " above zero"),
             ]
