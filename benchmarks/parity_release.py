@@ -19,7 +19,6 @@ import numpy as np
 
 from benchmarks.parity import table
 from benchmarks.parity_cases import FOLDERS, ROOT, load, plain_models
-from pytest_npu.checks.parity_options import ParityOptions
 from pytest_npu.model.tflite.build import GraphBuilder
 
 RELEASE = "d46948b"
@@ -89,14 +88,12 @@ def main():
     paths = [path for path in paths if any(word in path.stem for word in args.only or [""])]
     if not paths or set(args.rows) - {"time", "memory"}:
         parser.error("give time or memory, and at least one model")
-    options = {k: v for k, v in WITHOUT_REPEATS.items() if k in ParityOptions.model_fields}
-    print(f"Options of the present check: {options or 'none, so any repeats are counted'}")
     lines = []
     with tempfile.TemporaryDirectory() as folder:
         release = check_out(Path(folder))
 
         def both(path):
-            pair = cost(ROOT, path, options), cost(release, path, {})
+            pair = cost(ROOT, path, WITHOUT_REPEATS), cost(release, path, {})
             print(path.stem, *(f"{it['seconds']:.1f} s {it['status']}" for it in pair), flush=True)
             return pair
 

@@ -104,11 +104,13 @@ def run(case, board):
 
 
 def _check(case, npu, board):
+    # Repeats take up to 10 s, and on a simulated board only these cases can tell of them.
+    repeats = None if case.name.startswith(("healthy", "one-in", "dead-after")) else 0
     culprit, blames = None, (case.name, case.setup) == ("bad-op", "default")
     # A search starts with the default check, so that need not be run twice.
     with contextlib.suppress(CheckFailed):
-        culprit = npu.blame(seed=case.seed) if blames else None
-    parity = culprit.parity if culprit else npu.compare(seed=case.seed)
+        culprit = npu.blame(seed=case.seed, repeats=repeats) if blames else None
+    parity = culprit.parity if culprit else npu.compare(seed=case.seed, repeats=repeats)
     row = {
         "status": str(parity.status),
         "summary": parity.summary,

@@ -23,11 +23,6 @@ _BLAME = "to find the operator, load the model with npu_interpreter and call bla
 _FRAMES = "give the program several frames that have clearly different results"
 
 
-class _ObservedRun(ComparisonRun):
-    def _repeat(self) -> None:
-        """A sample cannot be run a second time."""
-
-
 def _no_board(*_: Any) -> NoReturn:
     raise Unavailable("the inferences were only observed")
 
@@ -44,7 +39,7 @@ def compare_observed(
     openers = (_no_board,) * 3
     subject = Subject(cast(Any, None), model, model, frozenset(), *openers, artifacts, rows)
     outputs_only = options.model_copy(update={"inner": False})
-    run = _ObservedRun(subject, EntryPoint.between(model, model, 0), outputs_only)
+    run = ComparisonRun(subject, EntryPoint.between(model, model, 0), outputs_only)
     outcome = on_samples(run, samples, "recorded")
     return render(_final(outcome) if isinstance(outcome, JudgedRun) else outcome)
 

@@ -63,6 +63,7 @@ class Npu(Delegate):
         self._crashed = False
         self._inner: list[Delegate] = []
         self._device: IO[bytes] | None = None
+        self._room: IO[bytes] | None = None
         self._interrupt: Interrupt | None = None
         self._closed_because: OSError | None = None
         self._read_faults()
@@ -92,7 +93,7 @@ class Npu(Delegate):
         pass
 
     def close(self) -> None:
-        for held in (self._device, self._interrupt):
+        for held in (self._device, self._room, self._interrupt):
             if held:
                 held.close()
 
@@ -101,12 +102,15 @@ class Npu(Delegate):
         if not stat.S_IMODE(os.stat(self.kernel.root + self.kernel.spec["device"]).st_mode):
             raise refusal(errno.EACCES)
         self._device = open(self.kernel.root + DEVICE_LOCK, "ab")  # noqa: SIM115
+        # Each loaded model holds a shared lock on both files. The driver polls the first.
+        self._room = open(f"{self.kernel.root}{DEVICE_LOCK}.room", "ab")  # noqa: SIM115
         if "room-for-one" in self.faults:
-            try:  # Each loaded model holds a shared lock.
-                fcntl.flock(self._device, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            try:
+                fcntl.flock(self._room, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise refusal(errno.ENOMEM) from None
-        fcntl.flock(self._device, fcntl.LOCK_SH)
+        for file in (self._room, self._device):
+            fcntl.flock(file, fcntl.LOCK_SH)
         os.utime(self._device.fileno())
         with self.kernel.locked("remoteproc"):
             self.power_up()

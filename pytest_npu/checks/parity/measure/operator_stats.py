@@ -39,11 +39,17 @@ def _leeway(op: Operator, *, strict: bool) -> float:
     return 1 if strict or op.macs else 8 if op.has(Trait.SQUASHES) else 4
 
 
+def _as_good_as_equal(got: Array, reference: Array) -> bool:
+    if got.dtype.kind != "f" or got.shape != reference.shape:
+        return same(got, reference)
+    return np.allclose(got, reference, rtol=FLOAT_STEP / 64, atol=0)
+
+
 class ResultStats:
     """One result of an operator, over the samples.
 
     Floats, choices, loops and recurrent cells have no limit but that of twins. Unless they are
-    looked at ``closely``, with twins, any difference in them counts as beyond the limit.
+    looked at ``closely``, with twins, they must be as good as equal.
     """
 
     def __init__(
@@ -68,7 +74,7 @@ class ResultStats:
             alike = twins if self._selected.kind == "rounded" else twins[:1]
             self._by_twins.add(got, reference, alike, reference)
         else:
-            self._differs = self._differs or not same(got, reference)
+            self._differs = self._differs or not _as_good_as_equal(got, reference)
 
     def error(self, known: Sequence[Values]) -> OperatorError:
         """``known`` has the NPU's tensors for each sample."""

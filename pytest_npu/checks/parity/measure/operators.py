@@ -26,11 +26,11 @@ from pytest_npu.files import MIB
 from pytest_npu.model import Operator, Trait
 from pytest_npu.runtime.values import Kernels
 
-#: Operators are checked on as many samples as give this many values, and on at least a few.
+#: Operators are checked on as many samples as give this many values, and on at least two.
 _VALUES = 12 * MIB
-_FEWEST_SAMPLES = 3
+_FEWEST_SAMPLES = 2
 #: What one copy may show over all samples, and how many copies one check may load.
-_COPY_BYTES = 128 * MIB
+_COPY_BYTES = 160 * MIB
 _MOST_COPIES = 100
 #: The reference kernels are slow, so the first few suspects are confirmed ahead of the rest.
 _FIRST_SUSPECTS = 3
@@ -55,13 +55,13 @@ def check_operators(run: ComparisonRun) -> OperatorCheck:
 
 
 def _cases(run: ComparisonRun) -> list[KeptCase]:
-    """The worst sample and the first ones, which among generated ones are the extremes."""
+    """The worst sample and the first ones. The second leads, since a generated one saturates."""
     graph, cases = run.entry.graph, run.cases_to_rerun
     if run.entry.source.stateful or run.options.deep:
         return cases
     values = sum(graph.tensors[n].size for op in graph.operators for n in op.outputs if n >= 0)
     number = max(_VALUES // max(values, 1), _FEWEST_SAMPLES)
-    return list(dict.fromkeys([cases[0], *run.cases]))[:number]
+    return list(dict.fromkeys([cases[0], *run.cases[1:2], *run.cases]))[:number]
 
 
 class OperatorChecker:

@@ -24,7 +24,7 @@ from pytest_npu.runtime.values import Kernels
 
 #: A long run has calibrated itself by then, and goes on with two twins and no cache.
 SETTLED_AFTER = 64
-_LARGE_MACS = 50_000_000
+_LARGE_MACS = 5_000_000
 #: Beyond this, the reference kernels take seconds for one inference.
 _SLOW_MACS = 500_000_000
 _REFUSALS = (RuntimeError, ValueError, MemoryError)
@@ -128,6 +128,10 @@ class References:
             "builtin" if may_be_fast and self._macs > _SLOW_MACS else "reference"
         )
         self._host = HostRun(self._entry, self._kernels, stack)
+        #: A plain file's operators can be checked, so a slow one needs few twins.
+        self._few_twins = (
+            self._kernels != "reference" and options.inner and shipped.model is shipped.source
+        )
         self._board: Executor | None = None
         self._other = None
         if options.reference not in REFERENCES:
@@ -203,11 +207,12 @@ class References:
     def _pick_twins(self, samples: int) -> list[HostRun]:
         if self._twins is None:
             large = self._macs > _LARGE_MACS and samples >= 4
+            wanted = 2 if self._few_twins else 4 if large else 6
             # The fast kernels cost a tenth of the reference, and round in their own ways too.
             kernels: list[Kernels] = ["builtin", "default"]
             self._twins = [
                 HostRun(self._entry, kernels[number % 2], self._stack, number)
-                for number in range((4 if large else 6) if self._calibrate else 0)
+                for number in range(wanted if self._calibrate else 0)
             ]
         if self._seen >= SETTLED_AFTER:
             del self._twins[2:]
