@@ -109,7 +109,8 @@ class NpuModel(LoadedModel):
         def open_npu(model: Model) -> RemoteInterpreter:
             plain = converted and not compiler_of(model)
             copy = self.open(convert_copy(device, plan, model) if plain else model, plan.options)
-            if copy.placement is None and (more := _left_on_cpu(copy, self.remote)) > 0:
+            hidden = copy.placement is None and not converted
+            if hidden and (more := _left_on_cpu(copy, self.remote)) > 0:
                 copy.close()
                 raise BoardError(f"in the copy, {count(more, 'more node')} ran on the CPU")
             return copy

@@ -166,7 +166,10 @@ def open_probe(
 
 
 def _layers_on_cpu(executor: Executor) -> int | None:
-    if (placement := executor.placement) is None:
+    placement = executor.placement
+    if placement is None and compiler_of(executor.model):
+        placement = []  # The layers that a converter leaves in the file are the CPU's.
+    if placement is None:
         return None
     graph, on_npu = executor.model.subgraphs[0], set[int]().union(*placement)
     return sum(op.index not in on_npu for op in graph.operators if graph.macs(op))
