@@ -48,9 +48,9 @@ def default_check(folder: Path) -> Iterator[Result]:
         sim_board("sim-imx95", folder / "parity-artifacts") as board,
         board.interpreter(model) as npu,
     ):
-        samples = npu.assert_parity().samples
+        samples = npu.assert_parity(repeats=0).samples
         for seed in range(1, 6):
-            check = partial(npu.assert_parity, seed=seed)
+            check = partial(npu.assert_parity, seed=seed, repeats=0)
             first, repeat, reference = (
                 _cost(check),
                 _cost(check),

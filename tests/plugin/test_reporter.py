@@ -39,6 +39,7 @@ def test_a_baseline_passes_again_and_names_each_regression(workspace, capsys):
     def suite(*options, ms=100):
         return workspace.runpytest_subprocess(*SUITE, f"--npu-fault=latency:{ms}", *options)
 
+    workspace.makepyprojecttoml("[tool.pytest-npu]\nparity = { repeats = 0 }")
     suite(*UPDATE, "--npu-report=good.json").assert_outcomes(passed=3)
     stored = Path("baseline.json").read_bytes()
     again = suite(GATE)

@@ -60,8 +60,7 @@ def test_a_teardown_is_judged_too(project):
         def test_unread(afterwards): afterwards(lambda npu: npu.compare())
         def test_crash(afterwards, npu_board):
             afterwards(lambda _: npu_board.run(f"echo '{CRASH}' | tee /dev/kmsg"))
-        @npu_fault("room-for-one")
-        def test_caveat(afterwards): afterwards(lambda npu: npu.assert_parity())
+        def test_caveat(afterwards): afterwards(lambda npu: npu.assert_parity(max_steps=255))
         def test_healthy(afterwards): afterwards(lambda npu: npu.assert_parity())
         """
     )
@@ -70,5 +69,5 @@ def test_a_teardown_is_judged_too(project):
     assert "never looked at this result" in result.texts["test_unread"]
     assert "remoteproc-crash" in result.texts["test_crash"]
     tests = {t.id.partition("::")[2]: t for t in RunRecord.load(project.path / "run.json").tests}
-    assert "outputs only" in tests["test_caveat"].caveats[0]
+    assert "max_steps cannot fail" in tests["test_caveat"].caveats[0]
     assert tests["test_healthy"].caveats == ()

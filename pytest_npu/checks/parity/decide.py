@@ -199,10 +199,11 @@ def _too_few_repeats(m: Measurements) -> Iterator[str]:
     if m.repeats.problem:
         yield f"no input was repeated, so no rare error is ruled out: {m.repeats.problem}"
         return
-    # With no error in n runs, a rate above 3 / n is ruled out with a confidence of 95%.
-    runs = m.repeats.runs
-    ruled_out = f"only errors more frequent than 1 in {runs // 3}" if runs >= 6 else "no rare error"
-    yield f"only {runs} of {m.repeats.wanted} repeats had time, which rules out {ruled_out}"
+    # With no error in n runs, a rate above 3 / n is ruled out with a confidence of 95%. The
+    # figure is round, so that two runs on one board give the same caveat.
+    rarest = max((n for n in (2, 5, 10, 20, 50) if 3 * n <= m.repeats.runs), default=0)
+    shown = f"only errors more frequent than 1 in {rarest}" if rarest else "no rare error"
+    yield f"there was no time for all {m.repeats.wanted} repeats, and those made rule out {shown}"
 
 
 def _mismatch(m: Measurements, breaches: list[Breach]) -> tuple[str, str]:

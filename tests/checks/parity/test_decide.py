@@ -108,7 +108,7 @@ def test_repeats_that_differ_fail_and_too_few_give_the_rate_that_they_rule_out()
 
     assert (after(Repeats(300, 300)).status, after(Repeats(300, 300)).caveats) == ("passed", [])
     assert after(Repeats(300, 40, [0])).status == "failed"
-    assert after(Repeats(300, 90)).caveats[0].endswith("errors more frequent than 1 in 30")
+    assert after(Repeats(300, 90)).caveats[0].endswith("errors more frequent than 1 in 20")
 
 
 def test_doubts_come_in_order_and_never_hide_a_failure():

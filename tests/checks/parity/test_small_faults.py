@@ -33,6 +33,19 @@ def test_a_small_fault_in_one_layer_fails(load, fault):
     assert "given the same inputs" in load(DIGITS, fault).compare().message
 
 
+def test_ties_that_all_round_the_other_way_pass(fake):
+    graph = GraphBuilder()
+    x = graph.input([1, 256], "int8", scale=1)
+    half = graph.constant(np.ones(1, np.int8), scale=0.5)
+    model = graph.build(graph.op("SUB", [x, half], graph.like(x)))
+
+    def lowered_by(steps):
+        return fake(model, lambda y, _: [(y[0].astype(int) - steps).clip(-128).astype(np.int8)])
+
+    assert compare(lowered_by(1)).passed
+    assert "on average" in compare(lowered_by(2)).message
+
+
 def test_generated_inputs_include_the_extremes():
     samples = generate(GRAPH, [(1, 8, 8, 1)], 4, 0, extremes=True)
     _, bright, full, black = (sample.inputs[0] for sample in samples)
@@ -73,7 +86,7 @@ def test_repeats_that_run_out_of_time_are_a_caveat_unless_their_number_is_given(
     monkeypatch.setattr(repeats, "SECONDS", 0.05)
     npu = load(DIGITS, "latency:5")
     (caveat,) = npu.assert_parity().caveats
-    assert "of 300 repeats" in caveat
+    assert "all 300 repeats" in caveat
     assert not npu.assert_parity(repeats=20).caveats
 
 

@@ -60,7 +60,8 @@ class ResultStats:
         state = any(analysis.graph.tensors[n].is_variable for n in op.inputs if n >= 0)
         quantized = self._selected.tensor.is_quantized and self._selected.kind == "rounded"
         rounds_once = quantized and not (state or op.calls)
-        self._steps = _StepStats(self._selected, op, strict=strict) if rounds_once else None
+        mixes = op.macs or op.has(Trait.WEIGHTED_SUM) or len(analysis.live & set(op.inputs)) > 1
+        self._steps = _StepStats(self._selected, op, strict, bool(mixes)) if rounds_once else None
         self.needs_twins = closely and not rounds_once
         self._by_twins = TensorStats(self._selected) if self.needs_twins else None
         self._differs, self._flat = False, op.has(Trait.NO_PER_CHANNEL_KERNEL)
@@ -99,10 +100,13 @@ class _StepStats:
     A wrong bias moves both means the same way, and a wrong scale moves them apart.
     """
 
-    def __init__(self, selected: SelectedTensor, op: Operator, *, strict: bool) -> None:
+    def __init__(self, selected: SelectedTensor, op: Operator, strict: bool, mixes: bool) -> None:
         self.selected, self.broken = selected, ""
         self._leeway = _leeway(op, strict=strict)
         self._from_table = op.has(Trait.SQUASHES) and not strict
+        # Unless it mixes several values, every result may be a tie, as in x - 127.5. Two correct
+        # kernels can then be a whole step apart throughout.
+        self._mean_leeway = 1 if mixes and not self._from_table else 2
         self.peak = self._size = self._squares = self._values = 0.0
         #: For each 8-bit level of the reference: how many values had it, and their summed error.
         self._counts, self._sums = np.zeros(256), np.zeros(256)
@@ -178,6 +182,6 @@ class _StepStats:
         mean = float(weights @ (sums / np.maximum(counts, 1)) / max(weights.sum(), 1))
         independent = max(min(weights.sum(), places.sum()), 1)
         limit = max(MEAN_STEPS, 0.5 + _DEVIATIONS * 0.5 / math.sqrt(independent)) * self._step
-        limit *= 2 if self._from_table else 1
+        limit *= self._mean_leeway
         text = f"is off by {mean:+.2f} steps on average{where}; rounding explains {limit:.2f}"
         return LimitUse(abs(mean) / limit, text)
