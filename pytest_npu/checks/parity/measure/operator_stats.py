@@ -60,7 +60,8 @@ class ResultStats:
         state = any(analysis.graph.tensors[n].is_variable for n in op.inputs if n >= 0)
         quantized = self._selected.tensor.is_quantized and self._selected.kind == "rounded"
         rounds_once = quantized and not (state or op.calls)
-        mixes = op.macs or op.has(Trait.WEIGHTED_SUM) or len(analysis.live & set(op.inputs)) > 1
+        varying = {n for n in op.inputs if n >= 0 and not analysis.graph.tensors[n].is_constant}
+        mixes = op.macs or op.has(Trait.WEIGHTED_SUM) or len(varying) > 1
         self._steps = _StepStats(self._selected, op, strict, bool(mixes)) if rounds_once else None
         self.needs_twins = closely and not rounds_once
         self._by_twins = TensorStats(self._selected) if self.needs_twins else None
