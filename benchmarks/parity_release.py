@@ -92,7 +92,10 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         release = check_out(Path(folder))
 
-        def both(path):
+        def both(path, *, mend=True):
+            if mend:  # The runtime refuses some early files as they are.
+                (mended := Path(folder, path.name)).write_bytes(load(path).data)
+                path = mended
             pair = cost(ROOT, path, WITHOUT_REPEATS), cost(release, path, {})
             print(path.stem, *(f"{it['seconds']:.1f} s {it['status']}" for it in pair), flush=True)
             return pair
@@ -106,7 +109,7 @@ def main():
                 lines.append([work, *figures, f"at most {goal}x", now <= goal * then])
         if "memory" in args.rows:
             large = write_large(Path(folder, "large.tflite"), args.megabytes)
-            now, then = (it["peak"] / 1e9 for it in both(large))
+            now, then = (it["peak"] / 1e9 for it in both(large, mend=False))
             work = f"pytest's peak memory, for a model of {large.stat().st_size / 1e6:.0f} MB"
             figures = f"{now:.2f} GB", f"{then:.2f} GB", f"{now / then:.2f}x"
             lines.append([work, *figures, "at most 1.2 GB", now <= 1.2])

@@ -55,13 +55,15 @@ def generate(
     # An even input can give 0 / 0 in a float model, which an NPU is free to get otherwise.
     bounded = all(not t.is_float or quantizer_range(graph, t) for t in tensors)
     exposures = EXTREMES | ({} if bounded else {3: (0.0, 0.05)}) if extremes else {}
+    # A reset loads the model anew, which would also put off a fault that comes late.
+    length = SEQUENCE * (2 if extremes else 1)
     for number in range(count):
         rng = np.random.default_rng([seed, style, number + 1])
         # Irrational strides spread even a few samples over brightness, contrast and grain.
         looks = (phases + number * np.array([_GOLDEN, math.sqrt(2), math.sqrt(3)])) % 1
         make = partial(_input, rng=rng, exposure=exposures.get(number))
         inputs = tuple(map(make, tensors, shapes, ranges, looks))
-        yield Sample(inputs, graph.index, fresh=number % SEQUENCE == 0)
+        yield Sample(inputs, graph.index, fresh=number % length == 0)
 
 
 def quantizer_range(graph: Subgraph, tensor: Tensor) -> tuple[float, float] | None:
