@@ -12,6 +12,8 @@ from pytest_npu.errors import CheckFailed
 from pytest_npu.model import Model
 from pytest_npu.model.tflite.build import GraphBuilder
 from pytest_npu.model.tflite.edit import pack, unpack
+from pytest_npu.model.tflite.probe import random_weights
+from pytest_npu.model.tflite.quantize import quantize
 from pytest_npu.runtime.tflite import reply_formats
 
 MODEL = Model.load(DIGITS)
@@ -145,3 +147,15 @@ def test_biases_that_share_their_bytes_are_each_nudged_by_their_own_step():
     model = pack(root)
     twin = Model.load(model.format.perturb(model, 0).data).subgraphs[0]
     assert [abs(twin.tensors[bias].array()).tolist() for bias in biases] == [[32, 32], [2048, 2048]]
+
+
+def test_a_padding_that_vela_folds_is_judged_with_the_layer_behind_it(load):
+    pytest.importorskip("ethosu.vela")
+    random, graph, shape = np.random.RandomState(0), GraphBuilder(), (1, 8, 8, 8)
+    stem = graph.conv(graph.input(shape), random_weights(random, 8, 1, 1, 8))
+    border = graph.constant(np.array([[0, 0], [1, 1], [1, 1], [0, 0]], np.int32))
+    padded = graph.op("PAD", [stem, border], graph.like(stem, (1, 10, 10, 8)))
+    last = graph.conv(padded, random_weights(random, 8, 3, 3, 8), padding="VALID", name="last")
+    model = quantize(graph.build(last), [[random.uniform(-1, 1, shape)] for _ in range(4)])
+    assert load(model, board="sim-imx93", convert=True).assert_parity(repeats=8).caveats == []
+    assert load(model, "bias:3:last", board="sim-imx93", convert=True).blame().tensor == "last"

@@ -32,6 +32,8 @@ _FEWEST_SAMPLES = 2
 #: What one copy may show over all samples, and how many copies one check may load.
 _COPY_BYTES = 160 * MIB
 _MOST_COPIES = 100
+#: Enough to find two operators that no copy can show. Each refusal may cost a conversion.
+_MOST_REFUSALS = 20
 #: The reference kernels are slow, so the first few suspects are confirmed ahead of the rest.
 _FIRST_SUSPECTS = 3
 
@@ -78,6 +80,8 @@ class OperatorChecker:
                 self._own.append(replace(sample, fresh=fresh))
                 fresh = False
         self._problem = ""
+        #: By the result of each padding that the copies do not show, the tensor that it pads.
+        self._folded: dict[int, int] = {}
 
     def check(
         self, *, left_out: set[int], strict: bool, shipped: Sequence[KeptCase] = ()
@@ -112,17 +116,33 @@ class OperatorChecker:
         return OperatorCheck(errors, reproduced, self._problem, checked, len(ops))
 
     def _tensors(self, ops: Sequence[Operator], side: str) -> list[int]:
-        indices = dict.fromkeys(index for op in ops for index in getattr(op, side))
-        return [index for index in indices if self._analysis.can_expose(index)]
+        indices = [index for op in ops for index in getattr(op, side)]
+        if side == "inputs":
+            indices = [self._folded.get(index, index) for index in indices]
+        shown = (index for index in dict.fromkeys(indices) if index not in self._folded)
+        return [index for index in shown if self._analysis.can_expose(index)]
+
+    def _fold_paddings(self) -> bool:
+        """Judge each padding with the operator that reads it. Return whether that is news.
+
+        Vela folds a padding into the next layer even if its result is an output, and so leaves
+        that output unwritten.
+        """
+        known = len(self._folded)
+        for op in self._graph.operators:
+            if op.has(Trait.PADS) and op.outputs[0] not in self._graph.outputs:
+                self._folded[op.outputs[0]] = self._folded.get(op.inputs[0], op.inputs[0])
+        return len(self._folded) > known
 
     def _copies(
         self, ops: list[Operator], shipped: Sequence[KeptCase], room: Room
     ) -> Iterator[tuple[list[Operator], list[Values]]]:
         """Groups of operators, each with the tensors that it read and wrote on the NPU.
 
-        A copy that is refused may show too many tensors, so the groups are then halved.
+        A copy that is refused may show a padding or too many tensors. So the paddings are then
+        folded, and after that the groups are halved.
         """
-        most, done, worked = len(ops), 0, 0
+        most, done, worked, refusals = len(ops), 0, 0, 0
         for _ in range(_MOST_COPIES):
             if not (group := self._fitting(ops[done : done + most])):
                 return
@@ -134,13 +154,16 @@ class OperatorChecker:
                     yield group, room.retrying(lambda: self._show(tensors))  # noqa: B023
                 worked = max(worked, len(group))
             except Unavailable as error:
-                if error.final or (len(group) == 1 and not worked):
+                if not error.final and self._fold_paddings():
+                    continue
+                refusals += 1
+                if error.final or refusals > _MOST_REFUSALS or (len(group) == 1 and not worked):
                     self._problem = str(error)
                     return
                 if len(group) > 1:
                     most = len(group) // 2
                     continue
-                self._problem, most = str(error), worked
+                self._problem, most = str(error), len(ops)
             done += len(group)
         if done < len(ops):
             self._problem = f"it would take more than {_MOST_COPIES} copies"
@@ -179,6 +202,8 @@ class OperatorChecker:
         """With the fast kernels there are no twins, so a result that needs them must be equal."""
         graph, source = self._graph, self._entry.source
         read, results = self._tensors(ops, "inputs"), self._tensors(ops, "outputs")
+        if not results:
+            return []
         with attempt():
             unchained = source.format.unchain(
                 source.format.promote(source, graph.index), read, results
