@@ -11,7 +11,7 @@ from benchmarks.measure import Result, in_turns, mean_of_ten, scaling
 from fixtures import runs
 from pytest_npu.report import output, terminal
 from pytest_npu.report.baseline import Baseline
-from pytest_npu.report.compare import LatencyLimits
+from pytest_npu.report.compare import ChangeLimits
 from pytest_npu.report.diff import diff
 from pytest_npu.report.record import RunRecord
 
@@ -32,7 +32,7 @@ def _processor_seconds(folder: Path, tests: int, operators: int) -> float:
     list(terminal.summary(run))
     for suffix in ("json", "html", "md"):
         output.write_report(run, folder / f"run.{suffix}")
-    diff(run, RunRecord.load(folder / "run.json"), LatencyLimits())
+    diff(run, RunRecord.load(folder / "run.json"), ChangeLimits())
     return time.process_time() - start
 
 

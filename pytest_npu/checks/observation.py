@@ -36,6 +36,8 @@ class Observation:
     findings: tuple[Finding, ...] = ()
     #: The worst of the comparisons.
     parity: Parity | None = None
+    #: The record of each comparison's task.
+    scores: list[dict[str, Any]] = field(default_factory=list)
     blame: Blame | None = None
     latency: Latency | None = None
     #: The board's temperature and governor when ``latency`` was measured.
@@ -73,6 +75,7 @@ class Observation:
 
     def add_parity(self, parity: Parity) -> Parity:
         self.caveats += parity.caveats if parity.passed else ()
+        self.scores += [score for score in parity.score_records() if score not in self.scores]
         worst = -1 if self.parity is None else _BEST_FIRST.index(self.parity.status)
         if _BEST_FIRST.index(parity.status) > worst:
             self.parity = parity

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import math
 import os
+import pkgutil
+import re
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from pydantic import Field, PlainValidator, model_validator
@@ -14,7 +18,11 @@ from pytest_npu.errors import UsageError
 from pytest_npu.schema import Arguments, validate
 from pytest_npu.text import suggest
 
-TASKS = ("top1", "boxes", "mask")
+TASKS = ("top1", "top5", "map", "boxes", "mask", "embedding")
+RESIZES = ("letterbox", "center-crop", "stretch")
+#: The options whose value may be ``"module:function"``.
+FUNCTIONS = ("preprocess", "task", "decoder")
+_FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
 REFERENCES = ("host", "board")
 
 
@@ -54,8 +62,50 @@ def _is_series(value: Any) -> bool:
     return iterable and not isinstance(value, bytes) and getattr(value, "ndim", 1) > 0
 
 
+def is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def is_data_yaml(value: Any) -> bool:
+    return is_path(value) and Path(value).suffix.lower() in (".yaml", ".yml")
+
+
+def _names_function(value: Any) -> bool:
+    return isinstance(value, str) and bool(_FUNCTION.fullmatch(value))
+
+
+def _is_function(value: Any) -> bool:
+    return callable(value) or _names_function(value)
+
+
 def _is_task(value: Any) -> bool:
-    return callable(value) or (isinstance(value, str) and value in TASKS)
+    named = isinstance(value, str) and value in TASKS
+    return named or _is_function(value) or callable(getattr(value, "score", None))
+
+
+def _per_colour(low: float) -> Callable[[Any], bool]:
+    def fits(value: Any) -> bool:
+        values = value if isinstance(value, list | tuple) and len(value) == 3 else [value]
+        return all(map(_number(low, math.inf), values))
+
+    return fits
+
+
+def imported(value: Any, folder: Path | None = None) -> Any:
+    """What ``"module:function"`` names, looking in ``folder`` first. Other values are kept."""
+    if _names_function(value):
+        added = [] if folder is None else [str(folder)]
+        sys.path[:0] = added
+        try:
+            name, value = value, pkgutil.resolve_name(value)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise UsageError(f"cannot import {value!r}: {error}") from None
+        finally:
+            for path in added:
+                sys.path.remove(path)
+        if isinstance(value, str) or not _is_task(value):
+            raise UsageError(f"{name!r} must name a function, not {value!r:.60}")
+    return value() if isinstance(value, type) and hasattr(value, "score") else value
 
 
 _SIZE = "a number, 0 or more", _number(0, math.inf)
@@ -64,6 +114,24 @@ _SHARE = "a share from 0 to 1", _number(0, 1)
 _FINITE = "a number", _number(-math.inf, math.inf)
 _SWITCH = "True or False", lambda value: isinstance(value, bool)
 _DATA = "arrays, an iterable or a file"
+
+
+class Preprocessing(Arguments):
+    """A way by name to fit a picture to the input. The model gets ``(pixel - mean) / std``."""
+
+    name: str = _rule(
+        " or ".join(map(repr, RESIZES)), lambda value: str(value) in RESIZES, "stretch"
+    )
+    mean: Any = _rule("a number, or one for each of three colours", _per_colour(-math.inf))
+    std: Any = _rule("a number above 0, or one for each of three colours", _per_colour(1e-9))
+    #: The share of the shorter side that ``center-crop`` keeps.
+    crop: float = _rule("a share from 0.1 to 1", _number(0.1, 1), 1)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.crop != 1 and self.name != "center-crop":
+            raise ValueError("crop needs the name 'center-crop'")
+        return self
 
 
 class _Limits(Arguments):
@@ -98,11 +166,19 @@ class ParityOptions(_Limits):
     samples: int | None = _rule(*_COUNT)
     seed: int = _rule("a whole number, 0 or more", _number(0, math.inf, Integral), 0)
     signature: str | None = Field(default=None, description="the name of a signature")
-    preprocess: Callable[[Any], Any] | None = _rule("a function", callable)
+    preprocess: Any = _rule(
+        f"a function, 'module:function', {', '.join(map(repr, RESIZES))}, or a dict such as "
+        "{'name': 'stretch', 'mean': 127.5, 'std': 127.5}",
+        lambda value: isinstance(value, Preprocessing) or _is_function(value),
+    )
     reference: Any = _rule("'host', 'board' or the path of a .tflite model", _is_reference, "host")
     expected: Any = _rule(_DATA, lambda value: not isinstance(value, Real | bytes))
     labels: Any = _rule(_DATA, _is_series)
-    task: Any = _rule(f"{', '.join(map(repr, TASKS))} or a function", _is_task)
+    task: Any = _rule(
+        f"{', '.join(map(repr, TASKS))}, a function, 'module:function' or an object with score()",
+        _is_task,
+    )
+    decoder: Any = _rule("a function or 'module:function'", _is_function)
     max_drop: float | None = _rule(*_SIZE)
     min_score: float | None = _rule(*_FINITE)
     inner: bool = _rule(*_SWITCH, True)
@@ -113,8 +189,10 @@ class ParityOptions(_Limits):
         for name, value in (("max_drop", self.max_drop), ("min_score", self.min_score)):
             if value is not None and self.task is None:
                 raise ValueError(f"{name} needs labels or a task")
-            if isinstance(self.task, str) and (value or 0) > 1:
+            if self.task in TASKS and (value or 0) > 1:
                 raise ValueError(f"{name} must be {_SHARE[0]}, not {value!r}")
+        if self.decoder is not None and self.task not in ("map", "boxes"):
+            raise ValueError("decoder needs task='map' or task='boxes'")
         if {"expected", "reference"} <= self.model_fields_set:
             raise ValueError(
                 "give expected or reference, not both: stored outputs are the reference"
@@ -141,13 +219,31 @@ class ParityOptions(_Limits):
 _L = TypeVar("_L", bound=_Limits)
 
 
-def check_options(**options: Any) -> ParityOptions:
+def check_options(inputs: Any = None, /, **options: Any) -> ParityOptions:
     """Check the keywords of ``compare``, and raise ``UsageError`` if any is wrong."""
-    if options.get("labels") is not None and options.get("task") is None:
-        options["task"] = "top1"
+    if options.get("task") is None:
+        options["task"] = _default_task(inputs, options.get("labels"))
+    how = options.get("preprocess")
+    how = "letterbox" if how is None and is_data_yaml(inputs) else how
+    how = {"name": how} if isinstance(how, str) and how in RESIZES else how
+    if isinstance(how, Mapping):
+        options["preprocess"] = validate(Preprocessing, dict(how), "preprocess")
     if isinstance(outputs := options.get("per_output"), Mapping):
         options["per_output"] = {key: _output_tolerance(key, outputs[key]) for key in outputs}
     return _checked(ParityOptions, options, "parity option")
+
+
+def _default_task(inputs: Any, labels: Any) -> str | None:
+    """The task that such labels are for."""
+    if labels is None:
+        return "map" if is_data_yaml(inputs) else None
+    if is_path(labels) and os.path.isdir(labels):
+        return "mask" if any(Path(labels).rglob("*.png")) and not _has_objects(labels) else "map"
+    return "map" if is_path(labels) and Path(labels).suffix.lower() == ".json" else "top1"
+
+
+def _has_objects(folder: Any) -> bool:
+    return any(path.name != "classes.txt" for path in Path(folder).rglob("*.txt"))
 
 
 def _checked(kind: type[_L], options: Mapping[str, Any], what: str) -> _L:

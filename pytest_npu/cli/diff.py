@@ -6,7 +6,7 @@ import argparse
 import json
 from pathlib import Path
 
-from pytest_npu.report.compare import LatencyLimits
+from pytest_npu.report.compare import ChangeLimits
 from pytest_npu.report.diff import diff
 from pytest_npu.report.record import RunRecord
 
@@ -18,21 +18,28 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--latency-percent",
         type=float,
-        default=LatencyLimits.latency_percent,
+        default=ChangeLimits.latency_percent,
         metavar="N",
         help="a median may rise by this percentage (default: %(default)g)",
     )
     parser.add_argument(
         "--latency-floor-ms",
         type=float,
-        default=LatencyLimits.latency_floor_ms,
+        default=ChangeLimits.latency_floor_ms,
         metavar="MS",
         help="or by this much, if that is more (default: %(default)g)",
+    )
+    parser.add_argument(
+        "--score-points",
+        type=float,
+        default=ChangeLimits.score_points,
+        metavar="N",
+        help="a score may fall by this many points (default: %(default)g)",
     )
 
 
 def run(args: argparse.Namespace) -> int:
-    limits = LatencyLimits(args.latency_percent, args.latency_floor_ms)
+    limits = ChangeLimits(args.latency_percent, args.latency_floor_ms, args.score_points)
     found = diff(RunRecord.load(args.old), RunRecord.load(args.new), limits)
     print(json.dumps(found.to_record(), indent=2) if args.json else found.to_text())
     return int(found.regressed)

@@ -56,7 +56,7 @@ class BoardHooks:
         self._baseline = None
         path = options.path(config, "baseline")
         if path and not options.value(config, "update_baseline"):
-            names = ("latency_percent", "latency_floor_ms")
+            names = ("latency_percent", "latency_floor_ms", "score_points")
             limits = {name: options.value(config, f"baseline_{name}") for name in names}
             given = {name: limit for name, limit in limits.items() if limit is not None}
             self._baseline = Baseline.load(path, **given)
@@ -186,6 +186,9 @@ class BoardHooks:
         if worse := [finding for finding in findings if finding.severity == "error"]:
             raise CheckFailed(describe("Worse than the baseline.", board.log.rows, worse), findings)
         if entry:
+            caveats = self._baseline.caveats(entry) if self._baseline else []
+            test.requirements.judge_caveats(caveats, board.log)
+            entry["caveats"] += caveats
             entry["findings"] += [finding.to_record() for finding in findings]
 
     def _record(

@@ -50,6 +50,7 @@ _OPTIONS = {
     "update_baseline": _Option("switch", "", "Write the baseline from the tests that pass."),
     "baseline_latency_percent": _Option("number", "PERCENT", "The rise that a baseline allows."),
     "baseline_latency_floor_ms": _Option("number", "MS", "A smaller rise is always allowed."),
+    "baseline_score_points": _Option("number", "POINTS", "The fall that it allows. Default: 1."),
     "fault": _Option("list", "NAME", "Give a simulated board this fault; may be repeated."),
     "require_board": _Option("switch", "", "Fail if the tests that need a board do not run."),
 }

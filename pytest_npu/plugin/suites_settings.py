@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from pytest_npu.board.profile import Text
-from pytest_npu.checks.parity_options import REFERENCES, check_options
+from pytest_npu.checks.parity_options import FUNCTIONS, REFERENCES, check_options, imported
 from pytest_npu.checks.table import CHECKS, get_check
 from pytest_npu.errors import UsageError
 from pytest_npu.plugin.suites_file import NAME, TABLE, nearest, read_table
@@ -137,7 +137,9 @@ class SuiteSettings:
             # Every key of a TOML table is text, an output's position too.
             options["per_output"] = {int(k) if k.isdecimal() else k: v for k, v in outputs.items()}
         try:
-            check_options(**options)
+            for name in options.keys() & FUNCTIONS:
+                options[name] = imported(options[name], self._file.parent)
+            check_options(settings.inputs, **options)
         except UsageError as error:
             raise UsageError(f"{self._where}: parity of {model.name}: {error}") from None
         return options

@@ -14,7 +14,7 @@ from pytest_npu.errors import UsageError
 from pytest_npu.files import cache_dir, write_atomically
 from pytest_npu.findings import Finding
 from pytest_npu.report import record
-from pytest_npu.report.compare import LatencyLimits, changes, figures_of, pair
+from pytest_npu.report.compare import ChangeLimits, changes, figures_of, pair
 from pytest_npu.report.record import BoardRecord, Figures, RunRecord, TestRecord
 from pytest_npu.report.recorder import read_entry
 from pytest_npu.report.stored import BASELINE
@@ -24,6 +24,7 @@ _FINDING_IDS = {
     "operators": "low-delegation",
     "partitions": "low-delegation",
     "parity": "parity-mismatch",
+    "score": "low-accuracy",
     "latency": "too-slow",
 }
 _ACCEPT = "If the change is meant, record it with --npu-update-baseline."
@@ -45,23 +46,24 @@ class _File(Strict):
 
 @dataclass(frozen=True)
 class Baseline:
-    """A baseline file, and the latency limits that a run applies to it."""
+    """A baseline file, and the limits that a run applies to it."""
 
     path: Path
     kinds: dict[str, _Kind]
-    limits: LatencyLimits
+    limits: ChangeLimits
 
     @classmethod
     def load(
         cls,
         path: Path,
         *,
-        latency_percent: float = LatencyLimits.latency_percent,
-        latency_floor_ms: float = LatencyLimits.latency_floor_ms,
+        latency_percent: float = ChangeLimits.latency_percent,
+        latency_floor_ms: float = ChangeLimits.latency_floor_ms,
+        score_points: float = ChangeLimits.score_points,
         missing_ok: bool = False,
     ) -> Baseline:
         """Read the file, or raise ``UsageError`` with its name and the cause."""
-        limits = LatencyLimits(latency_percent, latency_floor_ms)
+        limits = ChangeLimits(latency_percent, latency_floor_ms, score_points)
         if not os.path.exists(path):
             if missing_ok:
                 return cls(path, {}, limits)
@@ -89,6 +91,19 @@ class Baseline:
             moves &= {finding.cause for finding in self._compare(board, owner, now)}
             found = [_defer(finding) if finding.cause in moves else finding for finding in found]
         return found
+
+    def caveats(self, entry: record.Entry) -> list[str]:
+        """The scores of one test that could not be compared with its stored ones."""
+        graphs: record.Graphs = {}
+        board, test = read_entry(entry, graphs)
+        now = figures_of(test, graphs)
+        before = pair(self._entry(board.kind, test.key), now) if board else {}
+        return [
+            f"{name}: against the baseline, {change.text}"
+            for name, old in before.items()
+            for change in changes(old, now[name], self.limits)
+            if change.caveat
+        ]
 
     def _compare(self, board: BoardRecord, key: str, now: dict[str, Figures]) -> list[Finding]:
         before = pair(self._entry(board.kind, key), now)
@@ -181,7 +196,7 @@ class Baseline:
                 yield Finding(_FINDING_IDS[change.topic], "error", cause, _ACCEPT, evidence)
             elif change.trend == "unsure" and change.size:
                 yield Finding(_FINDING_IDS[change.topic], "warning", cause, "", evidence, True)
-            elif change.trend == "unsure":
+            elif change.trend == "unsure" and not change.caveat:
                 yield Finding("baseline-missing", "note", cause, "", evidence)
 
 

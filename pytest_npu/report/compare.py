@@ -8,8 +8,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from pytest_npu.errors import UsageError
-from pytest_npu.report.record import Figures, Graphs, ModelRecord, OperatorRecord, TestRecord
-from pytest_npu.report.wording import listed, milliseconds, of_limit
+from pytest_npu.report.record import (
+    Figures,
+    Graphs,
+    ModelRecord,
+    OperatorRecord,
+    ScoreFigures,
+    ScoreRecord,
+    TestRecord,
+)
+from pytest_npu.report.wording import listed, milliseconds, of_limit, score
 from pytest_npu.text import count
 
 #: A parity error has regressed when it grows both by this factor and by this share of its limit.
@@ -20,11 +28,12 @@ ERROR_FLOOR_OTHER_INPUTS = 0.4
 
 
 @dataclass(frozen=True)
-class LatencyLimits:
-    """How much a median latency may rise, on top of the noise of the timing."""
+class ChangeLimits:
+    """How much a median latency may rise, on top of the timing's noise, and a score may fall."""
 
     latency_percent: float = 20.0
     latency_floor_ms: float = 1.0
+    score_points: float = 1.0
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -43,6 +52,8 @@ class Change:
     text: str
     #: How large the change is, for sorting the changes of one topic.
     size: float = 0
+    #: Something could not be compared, so a pass proves less.
+    caveat: bool = False
 
 
 def figures_of(test: TestRecord, graphs: Graphs) -> dict[str, Figures]:
@@ -73,6 +84,9 @@ def model_figures(model: ModelRecord, graphs: Graphs) -> Figures:
         if parity.status == "passed" and (parity.limit_used or 0) > 1:
             shares = (tensor.limit_used or 0 for tensor in parity.tensors)
             values["limit_used"] = max((share for share in shares if share <= 1), default=1.0)
+    if model.scores:
+        kept = set(ScoreFigures.model_fields)
+        values["scores"] = [each.model_dump(include=kept) for each in model.scores]
     if latency := model.latency:
         values |= latency.model_dump(include={"median_ms", "min_ms", "spread_ms"})
         values["num_threads"] = model.num_threads
@@ -104,10 +118,10 @@ def pair(old: Mapping[str, Figures], new: Mapping[str, Figures]) -> dict[str, Fi
     return found
 
 
-def changes(old: Figures, new: Figures, limits: LatencyLimits) -> list[Change]:
+def changes(old: Figures, new: Figures, limits: ChangeLimits) -> list[Change]:
     """Every difference that is larger than noise."""
     placement = [*_operators(old, new), *_partitions(old, new)]
-    return [*_parity(old, new), *placement, *_latency(old, new, limits)]
+    return [*_scores(old, new, limits), *_parity(old, new), *placement, *_latency(old, new, limits)]
 
 
 def _operators(old: Figures, new: Figures) -> Iterator[Change]:
@@ -181,7 +195,56 @@ def _parity(old: Figures, new: Figures) -> Iterator[Change]:
         yield Change("parity", trend, ": ".join(parts), size)
 
 
-def _latency(old: Figures, new: Figures, limits: LatencyLimits) -> Iterator[Change]:
+def earlier_score(old: Figures | None, now: ScoreRecord) -> ScoreFigures | None:
+    """The same metric on the same data. If a test measured that twice, the lower score."""
+    stored = (old.scores if old else None) or ()
+    same = (was for was in stored if (was.name, was.data_id) == (now.name, now.data_id))
+    return min(same, key=lambda was: was.npu or 0, default=None)
+
+
+def _scores(old: Figures, new: Figures, limits: ChangeLimits) -> Iterator[Change]:
+    """Scores are paired by metric and data, and in their order where those are the same."""
+    left, unpaired = list(old.scores or ()), []
+    for now in new.scores or ():
+        if was := next((s for s in left if (s.name, s.data_id) == (now.name, now.data_id)), None):
+            left.remove(was)
+            yield from _score(was, now, limits)
+        else:
+            unpaired.append(now)
+    for now in unpaired:
+        text = f"{now.name} is {score(now.npu)}, with no earlier score to compare it with"
+        if was := next((s for s in left if s.name == now.name), None):
+            left.remove(was)
+            text = (
+                f"{now.name} was not compared, since the data differs: {score(now.npu)} on "
+                f"{now.samples} samples, was {score(was.npu)} on {was.samples}"
+            )
+        yield Change("score", "unsure", text, caveat=True)
+    for was in left:
+        text = f"{was.name} was not measured this time; it was {score(was.npu)}"
+        yield Change("score", "unsure", text, caveat=True)
+
+
+def _score(was: ScoreFigures, now: ScoreFigures, limits: ChangeLimits) -> Iterator[Change]:
+    if was.npu is None or now.npu is None:
+        if was.npu is not None:
+            yield Change("score", "worse", f"{now.name} is not a number; it was {score(was.npu)}")
+        return
+    point = was.point or 0.01
+    fall = (was.npu - now.npu) / point
+    # Scores are stored to seven digits.
+    if abs(fall) > limits.score_points + 1e-4:
+        trend, way = ("worse", "fell") if fall > 0 else ("better", "rose")
+        text = f"{now.name} {way} from {score(was.npu)} to {score(now.npu)} on the NPU"
+        text += f", by {abs(fall):.3g} points"
+        if was.cpu is not None and now.cpu is not None:
+            same = abs(was.cpu - now.cpu) < point / 100
+            went = f"went from {score(was.cpu)} to" if not same else "is still"
+            text += f"; on the CPU it {went} {score(now.cpu)}"
+        yield Change("score", trend, text, abs(fall))
+
+
+def _latency(old: Figures, new: Figures, limits: ChangeLimits) -> Iterator[Change]:
     if old.median_ms is None:
         return
     if new.median_ms is None:

@@ -7,14 +7,23 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from pytest_npu.errors import UsageError
-from pytest_npu.report.compare import Change, LatencyLimits, changes, figures_of, pair
+from pytest_npu.report.compare import Change, ChangeLimits, changes, figures_of, pair
 from pytest_npu.report.record import RunRecord, TestRecord
 from pytest_npu.report.wording import CASE_OUTCOMES, SIMULATED, case_outcome, listed, one_line
 from pytest_npu.text import count
 
 _TRENDS = {"worse": "Regressions", "unsure": "Not certain", "better": "Improvements"}
 #: The order of the output. A failed test comes after the figures, which say why it failed.
-_TOPICS = ("conformance", "parity", "operators", "partitions", "latency", "outcome", "caveat")
+_TOPICS = (
+    "conformance",
+    "score",
+    "parity",
+    "operators",
+    "partitions",
+    "latency",
+    "outcome",
+    "caveat",
+)
 
 
 @dataclass(frozen=True)
@@ -76,7 +85,9 @@ class Diff:
             groups[line.change.trend].setdefault(key, []).append(line.test)
         worse = {(line.board, line.test) for line in self.lines if line.change.trend == "worse"}
         weaker = {(line.board, line.test) for line in self.lines if line.change.topic == "caveat"}
+        unscored = {(line.board, line.test) for line in self.lines if line.change.caveat}
         caveats = f"; {len(weaker)} passed, with caveats that are new" if weaker else ""
+        caveats += f"; {len(unscored)} with a score that was not compared" if unscored else ""
         yield f"{count(self.compared, 'test')} compared: {len(worse) or 'none'} worse{caveats}."
         if self.simulated:
             yield f"{SIMULATED}."
@@ -99,7 +110,7 @@ class Diff:
                 yield f"  {listed(keys, '; ')}"
 
 
-def diff(old: RunRecord, new: RunRecord, limits: LatencyLimits) -> Diff:
+def diff(old: RunRecord, new: RunRecord, limits: ChangeLimits) -> Diff:
     """Boards are paired by kind. Two records of one board each are paired whatever their kinds."""
     before, after = _by_kind(old), _by_kind(new)
     if len(before) == len(after) == 1:

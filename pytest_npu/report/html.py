@@ -13,7 +13,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
-from pytest_npu.report import picture, record, tables, wording
+from pytest_npu.report import picture, record, scores, tables, wording
 from pytest_npu.report.compare import model_figures
 from pytest_npu.report.record import OperatorRecord, RunRecord, TensorRecord, TestRecord
 from pytest_npu.text import count, percent, printable
@@ -47,6 +47,7 @@ def _template() -> Template:
         "times": wording.times,
         "macs": wording.macs,
         "of_limit": wording.of_limit,
+        "score": wording.score,
         "listed": wording.listed,
         "percent": percent,
         "counted": count,
@@ -57,6 +58,8 @@ def _template() -> Template:
         "leftovers": _leftovers,
         "matrix": _matrix,
         "bar_length": _bar_length,
+        "score_table": scores.score_table,
+        "scores_of": scores.scores_of,
         "moved": _moved,
         "most_relevant": _most_relevant,
         "SIMULATED": wording.SIMULATED,

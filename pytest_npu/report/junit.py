@@ -15,6 +15,7 @@ _MODEL = {
     "parity": ("status", "limit_used", "max_steps"),
     "latency": ("first_ms", "median_ms", "p99_ms", "cpu_median_ms", "speedup"),
 }
+_SCORE = ("float", "cpu", "npu", "drop", "samples")
 
 
 def properties(entry: Entry) -> list[tuple[str, str]]:
@@ -33,6 +34,14 @@ def properties(entry: Entry) -> list[tuple[str, str]]:
         found += [(f"{prefix}.{n}", model.get(n)) for n in ("sha256", "loaded", "ran_on_npu")]
         for part, names in _MODEL.items():
             found += [(f"{prefix}.{part}.{n}", (model.get(part) or {}).get(n)) for n in names]
+        for label, score in _numbered(f"{prefix}.score", model.get("scores") or ()):
+            found.append((label, score["name"]))
+            found += [(f"{label}.{name}", score.get(name)) for name in _SCORE]
+            found += zip(
+                (f"{label}.drop_low", f"{label}.drop_high"), score["interval"], strict=True
+            )
+            for other, columns in score["others"].items():
+                found += [(f"{label}.{other}.{name}", columns.get(name)) for name in _SCORE[:3]]
     return [(f"npu.{name}", _text(value)) for name, value in found if value not in (None, "")]
 
 

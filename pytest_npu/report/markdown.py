@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from pytest_npu.findings import describe
 from pytest_npu.report import tables
 from pytest_npu.report.record import RunRecord, TestRecord
+from pytest_npu.report.scores import score_table
 from pytest_npu.report.wording import SIMULATED, listed, one_line
 from pytest_npu.text import printable
 
@@ -52,6 +53,8 @@ def _blocks(run: RunRecord) -> Iterator[str]:
             if len(rows) > _MAX_ROWS:
                 yield f"And {len(rows) - _MAX_ROWS} more models."
             yield tables.kernel_note(rows, _text)
+            if scores := score_table(rows[:_MAX_ROWS]):
+                yield _table(scores[0], scores[1:])
         if table := support.get(name):
             yield _table(table.heads, table.rows)
     # One fault of a board or lab fails many tests in the same words.

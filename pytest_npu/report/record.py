@@ -111,6 +111,67 @@ class ParityRecord(_Part):
     tensors: tuple[TensorRecord, ...] = ()
 
 
+class ColumnsRecord(_Part):
+    """One metric for the float model, the model on the CPU, and the model on the NPU."""
+
+    #: Its key is ``float``, which as a field's name would hide the type.
+    float_model: float | None = Field(default=None, alias="float")
+    cpu: float | None = None
+    npu: float | None = None
+
+
+class ClassRecord(ColumnsRecord):
+    """The scores of one class."""
+
+    name: str
+
+
+class BoxRecord(_Part):
+    """A box to draw: its left, top, right and bottom as shares of the picture."""
+
+    corners: tuple[Share, Share, Share, Share]
+    text: str = ""
+
+
+class AnswerRecord(_Part):
+    """A label or a prediction, in words and as boxes."""
+
+    text: str = ""
+    boxes: tuple[BoxRecord, ...] = ()
+
+
+class SampleRecord(_Part):
+    """One of the samples on which the NPU did worst."""
+
+    name: str
+    #: The model's input as a small JPEG, in base 64.
+    picture: Annotated[str, Field(pattern=r"^[A-Za-z0-9+/=]*$")] | None = None
+    label: AnswerRecord = AnswerRecord()
+    cpu: AnswerRecord = AnswerRecord()
+    npu: AnswerRecord = AnswerRecord()
+
+
+class ScoreRecord(ColumnsRecord):
+    """A model's score at its task, over one data set."""
+
+    name: str
+    passed: bool | None = None
+    samples: Count | None = None
+    labelled: bool = True
+    #: From the reference to the NPU, and its 95% confidence interval.
+    drop: float | None = None
+    interval: tuple[float | None, float | None] = (None, None)
+    #: A digest of the samples and labels as they were given.
+    data_id: str | None = None
+    #: What one point is: 0.01, or a hundredth of the reference's score in a user's own metric.
+    point: Size | None = None
+    #: Further metrics, such as ``map50``.
+    others: dict[str, ColumnsRecord] = Field(default_factory=dict)
+    #: Those that lost most.
+    classes: tuple[ClassRecord, ...] = ()
+    worst: tuple[SampleRecord, ...] = ()
+
+
 class BlameRecord(_Part):
     """Which operator caused a parity failure."""
 
@@ -140,6 +201,17 @@ class LatencyRecord(_Part):
 _Positions = Annotated[str, Field(pattern=r"^([0-9]+:)?[0-9]+( ([0-9]+:)?[0-9]+)*$")]
 
 
+class ScoreFigures(Strict):
+    """What is compared between two scores."""
+
+    name: str
+    npu: float | None = None
+    cpu: float | None = None
+    samples: Count | None = None
+    data_id: str | None = None
+    point: Size | None = None
+
+
 class Figures(Strict):
     """What is compared between two runs of a model. A baseline stores these."""
 
@@ -155,6 +227,7 @@ class Figures(Strict):
     parity: Status | None = None
     limit_used: Size | None = None
     inputs_id: str | None = None
+    scores: tuple[ScoreFigures, ...] | None = None
     median_ms: Size | None = None
     min_ms: Size | None = None
     spread_ms: Size | None = None
@@ -183,6 +256,7 @@ class ModelRecord(_Part):
     num_threads: int | None = None
     delegation: DelegationRecord | None = None
     parity: ParityRecord | None = None
+    scores: tuple[ScoreRecord, ...] = ()
     blame: BlameRecord | None = None
     latency: LatencyRecord | None = None
     kernel_evidence: tuple[str, ...] = ()
@@ -296,7 +370,8 @@ class RunRecord(_Part):
         return validate(cls, stored, f"run record {path} is damaged")
 
     def to_json(self) -> bytes:
-        return RUN.dump({key: getattr(self, key) for key in _DERIVED} | self.model_dump(), None)
+        body = self.model_dump(by_alias=True)
+        return RUN.dump({key: getattr(self, key) for key in _DERIVED} | body, None)
 
     def kind(self, test: TestRecord) -> str | None:
         """The kind of board that a test ran on."""

@@ -65,8 +65,8 @@ class FileFormat:
         return dict(data)
 
 
-RUN = FileFormat("pytest-npu-run", 1, "run record", "--npu-report FILE.json", 512 * MIB)
-BASELINE = FileFormat("pytest-npu-baseline", 1, "baseline", "--npu-update-baseline", 64 * MIB)
+RUN = FileFormat("pytest-npu-run", 2, "run record", "--npu-report FILE.json", 512 * MIB)
+BASELINE = FileFormat("pytest-npu-baseline", 2, "baseline", "--npu-update-baseline", 64 * MIB)
 
 
 class _Refused(Exception):

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from pytest_npu.report import tables
 from pytest_npu.report.record import RunRecord
+from pytest_npu.report.scores import score_table
 from pytest_npu.report.wording import SIMULATED, listed, one_line
 
 #: A line, and its style: ``bold``, a colour, or nothing.
@@ -27,6 +28,8 @@ def summary(run: RunRecord, most: int | None = None) -> Iterator[Line]:
             if len(shown) < len(rows):
                 yield f"  and {len(rows) - len(shown)} more; -v shows all", ""
             yield f"  {one_line(tables.kernel_note(rows))}", ""
+            if scores := score_table(shown):
+                yield from ((line, "") for line in _aligned(scores))
         if table := support.get(board):
             yield from ((line, "") for line in _aligned([table.heads, *table.rows]))
     for number, note in enumerate(tables.baseline_notes(run, most and 3)):

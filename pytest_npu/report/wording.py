@@ -44,6 +44,13 @@ def of_limit(error: float) -> str:
     return f"{error:.0%}" if error <= 100 else "over 10000%"
 
 
+def score(value: float | None) -> str:
+    """Three decimals, as accuracies are published. A user's own metric may be of any size."""
+    if value is None:
+        return "-"
+    return f"{value:.3f}" if value == 0 or 0.001 <= abs(value) < 100 else f"{value:.4g}"
+
+
 def macs(number: int) -> str:
     for unit, size in (("G", 10**9), ("M", 10**6), ("k", 10**3)):
         if number >= size:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from pytest_npu.checks.parity_options import REFERENCES
+from pytest_npu.checks.parity_options import FUNCTIONS, REFERENCES, imported
 
 #: The parity options whose value may be a file.
 PARITY_FILES = ("expected", "labels", "reference")
@@ -22,8 +22,9 @@ def located(value: Any, root: Path) -> Any:
 
 
 def located_parity(arguments: Mapping[str, Any], root: Path) -> dict[str, Any]:
-    """The keyword arguments of a comparison, with each file located."""
+    """The keyword arguments of a comparison, with each file and function located."""
     found = dict(arguments)
+    found |= {name: imported(found[name], root) for name in FUNCTIONS if name in found}
     for name in found.keys() & {"inputs", *PARITY_FILES}:
         value = found[name]
         if not (name == "reference" and isinstance(value, str) and value in REFERENCES):

@@ -54,9 +54,13 @@ class Requirements:
         # Reading the logs may have shown that the board, or a model's process, is gone.
         self._raise_what_was_caught(log)
         _judge_logs(log, evidence)
-        if self.strict:
-            _refuse(caveats(log), log)
+        self.judge_caveats(caveats(log), log)
         return evidence
+
+    def judge_caveats(self, found: Sequence[str], log: TestLog) -> None:
+        __tracebackhide__ = True
+        if self.strict:
+            _refuse(found, log)
 
     def _raise_what_was_caught(self, log: TestLog) -> None:
         __tracebackhide__ = True

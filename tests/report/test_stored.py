@@ -12,7 +12,7 @@ from fixtures.runs import entry, run
 from pytest_npu.errors import UsageError
 from pytest_npu.report import html, markdown, terminal
 from pytest_npu.report.baseline import Baseline
-from pytest_npu.report.compare import LatencyLimits
+from pytest_npu.report.compare import ChangeLimits
 from pytest_npu.report.diff import diff
 from pytest_npu.report.record import RunRecord
 from pytest_npu.report.stored import BASELINE
@@ -92,7 +92,7 @@ def test_files_of_version_1_stay_readable():
     (now,) = noted.tests[0].models
     assert (now.delegation.npu_ops, now.baseline.npu_ops) == (10, 11)
     assert "FULLY_CONNECTED #10" in html.render(record)
-    assert not diff(record, record, LatencyLimits()).regressed
+    assert not diff(record, record, ChangeLimits()).regressed
 
 
 def slots(value):
@@ -116,8 +116,8 @@ def use(kind, path):
         assert path.name in str(error)
         return
     with contextlib.suppress(UsageError):
-        diff(record, run(entry()), LatencyLimits()).to_text().encode()
-        diff(run(entry()), record, LatencyLimits()).to_text().encode()
+        diff(record, run(entry()), ChangeLimits()).to_text().encode()
+        diff(run(entry()), record, ChangeLimits()).to_text().encode()
     "".join(line for line, _ in terminal.summary(record)).encode()
     assert record.verdict in markdown.render(record).encode().decode()
     assert record.verdict in html.render(record).encode().decode()

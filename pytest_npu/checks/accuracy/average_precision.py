@@ -90,7 +90,12 @@ class CocoEvaluator:
             by_class[kind] = float(precision.mean())
             at_50.append(float(precision[0].mean()))
             counts = masks[:, objects_in[objects == kind]].sum(1)
-            partial.append([_area(found[rows[m[found_in[rows]]]], n) for m, n in zip(masks, counts, strict=True)])
+            partial.append(
+                [
+                    _area(found[rows[m[found_in[rows]]]], n)
+                    for m, n in zip(masks, counts, strict=True)
+                ]
+            )
         if not by_class:
             return SetScore(0.0, np.zeros(len(masks)), {"map50": 0.0})
         means = np.nansum(partial, 0) / np.maximum(np.isfinite(partial).sum(0), 1)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pytest_npu.checks.accuracy.labels import line_error
+from pytest_npu.checks.accuracy.names import normalized
 from pytest_npu.errors import UsageError
 from pytest_npu.files import MIB, read_text
 
@@ -30,7 +31,25 @@ class ClassFile:
         lines = enumerate(map(str.strip, read_text(path, "labels", 64 * MIB).split("\n")), 1)
         return cls(path, {number: line for number, line in lines if line.strip(",; \t")})
 
-    def rows(self) -> dict[int, tuple[str, str]]:
+    def first_naming(self, files: Sequence[str]) -> int | None:
+        """The number of the first line that gives a class to one of these files."""
+        names = {normalized(name) for name in files}
+        stems = {name.rpartition(".")[0] for name in names}
+        for number, (name, last) in self._rows().items():
+            name = normalized(name).replace("\\", "/").rpartition("/")[2]
+            if name in names or (
+                stems & {name, name.rpartition(".")[0]} and _WHOLE.fullmatch(last)
+            ):
+                return number
+        return None
+
+    def names_a_folder(self, files: Sequence[str]) -> bool:
+        """Whether a line, its first word or the rest of it is a folder in one of these paths."""
+        folders = {part for file in files for part in normalized(file).split("/")[:-1]}
+        lines = map(normalized, self.lines.values())
+        return any(folders & {line, *re.split(r"[\s,:]+", line, maxsplit=1)} for line in lines)
+
+    def _rows(self) -> dict[int, tuple[str, str]]:
         """The lines that have a name and a last field."""
         lines = {n: " ".join(line.split("\t")) for n, line in self.lines.items()}
         found = {n: len(line) < _MAX_LINE and _ROW.fullmatch(line) for n, line in lines.items()}
@@ -53,7 +72,7 @@ class ClassFile:
 
         Lines above it that give no class are a heading.
         """
-        rows, name2class = self.rows(), dict[str, int]()
+        rows, name2class = self._rows(), dict[str, int]()
         for number, line in self.lines.items():
             name, last = rows.get(number, ("", ""))
             if whole := _WHOLE.fullmatch(last):
@@ -84,13 +103,15 @@ def folder_classes(files: Sequence[str], names: Sequence[str], where: str) -> li
     """
     whole: dict[str, list[int]] = {}
     first: dict[str, list[int]] = {}
-    for number, name in enumerate(names):
+    for number, name in enumerate(map(normalized, names)):
         whole.setdefault(name, []).append(number)
         first.setdefault(re.split(r"[\s,]", name)[0], []).append(number)
     name2numbers = first | whole
     found: list[int | None] = []
     for file in files:
-        folder = next((part for part in file.split("/")[-2::-1] if part in name2numbers), None)
+        folder = next(
+            (part for part in normalized(file).split("/")[-2::-1] if part in name2numbers), None
+        )
         if folder is not None and len(numbers := name2numbers[folder]) > 1:
             raise UsageError(f"{where}: the folder {folder!r} fits classes {numbers}")
         found.append(None if folder is None else name2numbers[folder][0])

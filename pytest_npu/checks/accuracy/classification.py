@@ -10,7 +10,7 @@ import numpy as np
 from pytest_npu.checks.accuracy.labels import Array, ClassList, MaskLabel, label_array
 from pytest_npu.checks.accuracy.layouts import ModelFacts
 from pytest_npu.checks.accuracy.metric import Metric, Prediction, SetScore, group_masks
-from pytest_npu.checks.accuracy.preprocess import PictureFrame
+from pytest_npu.checks.accuracy.preprocess import PictureFrame, same_proportions
 from pytest_npu.errors import UsageError
 
 #: The label of a pixel that counts for nothing, as in PASCAL VOC and Cityscapes.
@@ -143,7 +143,7 @@ class MeanIou(Metric):
         if np.squeeze(reference[0]).ndim != 2:
             shape = reference[0].shape
             raise UsageError(f"{label.where} is a mask, but the model's classes are {list(shape)}")
-        if frame.size and abs(width * frame.size[1] / (height * frame.size[0]) - 1) > 0.05:
+        if frame.size and not same_proportions((width, height), frame.size):
             across, down = frame.size
             raise UsageError(f"{label.where} is {width}x{height}, and its picture {across}x{down}")
         counted = pixels[pixels != VOID]
@@ -194,7 +194,9 @@ class MeanIou(Metric):
     def shown_label(self, label: Any, frame: PictureFrame | None = None) -> dict[str, Any]:
         pixels = label.pixels if isinstance(label, MaskLabel) else label
         largest = sorted(_tally(pixels[pixels != VOID]).items(), key=lambda pair: -pair[1])[:4]
-        return {"text": ", ".join(f"{self.class_name(n)} {k / pixels.size:.0%}" for n, k in largest)}
+        return {
+            "text": ", ".join(f"{self.class_name(n)} {k / pixels.size:.0%}" for n, k in largest)
+        }
 
 
 def _tally(classes: Array) -> dict[int, int]:

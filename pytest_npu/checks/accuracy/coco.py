@@ -78,7 +78,9 @@ def read_coco(path: Path) -> CocoLabels:
         if each.image_id not in id2rows:
             raise UsageError(f"{where}: annotations.{number}: no image has id {each.image_id:.40}")
         if each.category_id not in id2position:
-            raise UsageError(f"{where}: annotations.{number}: no category has id {each.category_id}")
+            raise UsageError(
+                f"{where}: annotations.{number}: no category has id {each.category_id}"
+            )
         x, y, width, height = each.bbox
         kind, crowd = id2position[each.category_id], bool(each.iscrowd)
         id2rows[each.image_id].append([x, y, x + width, y + height, kind, crowd])

@@ -13,7 +13,7 @@ from pytest_npu.checks.accuracy.average_precision import CocoEvaluator
 from pytest_npu.checks.accuracy.labels import Array, BoxLabel, ClassList, label_array
 from pytest_npu.checks.accuracy.layouts import ModelFacts, OutputLayout, as_table, find_layout
 from pytest_npu.checks.accuracy.metric import Metric, Prediction, SetScore
-from pytest_npu.checks.accuracy.preprocess import PictureFrame
+from pytest_npu.checks.accuracy.preprocess import PictureFrame, same_proportions
 from pytest_npu.errors import UsageError
 
 Decoder = Callable[[list[Array]], Any]
@@ -42,7 +42,9 @@ class _Detection(Metric):
     def prepare(self, outputs: list[Array]) -> object:
         if self._decoder:
             return None
-        self._layout = layout = find_layout(outputs, self.facts, self.classes, lenient=self._lenient)
+        self._layout = layout = find_layout(
+            outputs, self.facts, self.classes, lenient=self._lenient
+        )
         self._numbers = self.classes.numberings().get(layout.classes or 0, self._numbers)
         if layout.family in ("yolov5", "yolov8"):
             table = as_table(outputs[layout.output])
@@ -105,10 +107,9 @@ class _Detection(Metric):
             rows = _rows(label, (5,))
             label = BoxLabel(np.column_stack([rows, np.zeros(len(rows))]), None)
         size = label.size or frame.size or self._input_size()
-        if frame.size and size != (1, 1):
-            if abs(size[0] * frame.size[1] / (size[1] * frame.size[0]) - 1) > 0.02:
-                sizes = (f"{width:g}x{height:g}" for width, height in (size, frame.size))
-                raise UsageError("{} is for {} pixels, not {}".format(label.where, *sizes))
+        if frame.size and size != (1, 1) and not same_proportions(size, frame.size):
+            sizes = (f"{width:g}x{height:g}" for width, height in (size, frame.size))
+            raise UsageError("{} is for {} pixels, not {}".format(label.where, *sizes))
         rows = label.rows / (*size, *size, 1, 1)
         known = self._layout.classes if self._layout else None
         if self.classes.names:

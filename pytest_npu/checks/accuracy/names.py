@@ -5,8 +5,14 @@ from __future__ import annotations
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 
 from pytest_npu.errors import UsageError
+
+
+def normalized(name: str) -> str:
+    """macOS stores an accented letter as two characters, and editors as one."""
+    return unicodedata.normalize("NFC", name)
 
 
 class NameIndex:
@@ -45,8 +51,7 @@ class NameIndex:
         return ranked[0][1] if ranked else None
 
     def _split(self, name: str) -> tuple[list[str], str]:
-        # macOS stores an accented letter as two characters, and editors as one.
-        parts = re.split(r"[/\\]+", unicodedata.normalize("NFC", name))
+        parts = re.split(r"[/\\]+", normalized(name))
         *folders, last = [part for part in parts if part not in ("", ".")] or [""]
         stem, dot, suffix = last.rpartition(".")
         known = (dot + suffix).lower() in self._suffixes
@@ -65,6 +70,5 @@ def out_of_numeric_order(names: Sequence[str]) -> tuple[str, str] | None:
 
     if list(names) not in (sorted(names), sorted(names, key=lambda name: name.split("/"))):
         return None
-    pairs = list(zip(names, names[1:], strict=False))
-    wrong = [(a, b) for a, b in pairs if numeric(a) > numeric(b)]
+    wrong = [(a, b) for a, b in pairwise(names) if numeric(a) > numeric(b)]
     return min(wrong, key=lambda pair: len(set(map(without_numbers, pair))), default=None)

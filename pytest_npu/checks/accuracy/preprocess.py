@@ -102,6 +102,11 @@ def framed(size: tuple[int, int], edges: tuple[float, ...], shape: PictureShape)
     return PictureFrame(size, (left / width, top / height, right / width, bottom / height))
 
 
+def same_proportions(first: tuple[float, float], second: tuple[float, float]) -> bool:
+    """Whether one width and height is the other scaled, give or take its rounding to pixels."""
+    return abs(first[0] * second[1] / (first[1] * second[0]) - 1) <= 0.03
+
+
 def look_up(pixels: Array, table: Array, shape: PictureShape) -> Array:
     """The input for these pixels. ``table`` has a row for each of the 256 values of a pixel."""
     if table.shape[1] == 1:

@@ -67,7 +67,7 @@ def compare_and_blame(
     """The parity, and the culprit unless it holds. If it is inconclusive, ``CheckFailed``."""
     __tracebackhide__ = True
     loads = _Loads(subject)
-    outcomes = investigate(loads.subject, inputs, check_options(**options))
+    outcomes = investigate(loads.subject, inputs, check_options(inputs, **options))
     runs = [outcome for outcome in outcomes if isinstance(outcome, JudgedRun)]
     failed = next((judged for judged in runs if judged.decision.breaches), None)
     if failed is None:

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from pytest_npu.checks.observation import Observation
 
 #: Options that describe the marker's ``inputs``, and not the test's own inferences.
-_ABOUT_INPUTS = ("labels", "task", "expected", "max_drop", "min_score", "preprocess")
+_ABOUT_INPUTS = ("labels", "task", "expected", "max_drop", "min_score", "preprocess", "decoder")
 
 
 class Comparison(Arguments):
@@ -40,7 +40,7 @@ class ParityCheck(Check[Comparison]):
         if isinstance(inputs := keywords.pop("inputs", None), Iterator | Real):
             wanted = "arrays, a file or a folder, which every test can read"
             raise UsageError(f"inputs must be {wanted}, not {inputs!r}")
-        check_options(**keywords)
+        check_options(inputs, **keywords)
         return Comparison(inputs=inputs, parity=keywords)
 
     def check_neighbours(self, markers: Sequence[Given]) -> None:
@@ -68,6 +68,7 @@ class ParityCheck(Check[Comparison]):
         parity, blame = observation.parity, observation.blame
         return {
             "parity": None if parity is None else parity.to_record(),
+            "scores": observation.scores,
             "blame": blame and blame.to_record(),
         }
 

@@ -16,6 +16,7 @@ from pytest_npu.checks.parity.inputs.generate import (
 from pytest_npu.checks.parity.inputs.given import annotated, given_samples
 from pytest_npu.checks.parity.judge import JudgedRun, judge
 from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun
+from pytest_npu.checks.parity.measure.scoring_run import measure_task
 from pytest_npu.checks.parity.measure.summary import summarize
 from pytest_npu.checks.parity.reference.runs import NoReference, reference_name
 from pytest_npu.checks.parity.render import render, undecided
@@ -25,7 +26,7 @@ from pytest_npu.checks.parity.values import Sample, check_size, describe_tensor,
 from pytest_npu.checks.parity_options import ParityOptions, check_options
 from pytest_npu.checks.subject import Subject
 from pytest_npu.errors import UsageError
-from pytest_npu.text import count, suggest
+from pytest_npu.text import suggest
 
 #: A judged run, or the result when nothing could be run.
 Outcome = JudgedRun | Parity
@@ -34,7 +35,7 @@ Outcome = JudgedRun | Parity
 def compare(subject: Subject, inputs: Any = None, **options: Any) -> Parity:
     """Compare the NPU with a reference. docs/parity-reference.md has the inputs and options."""
     __tracebackhide__ = True
-    outcomes = investigate(subject, inputs, check_options(**options))
+    outcomes = investigate(subject, inputs, check_options(inputs, **options))
     return combine([render(outcome) for outcome in outcomes])
 
 
@@ -48,28 +49,26 @@ def investigate(subject: Subject, inputs: Any, options: ParityOptions) -> list[O
         return [refusal]
     entries = entry_points(subject, options, every=inputs is None)
     entry2options = options_by_entry(entries, options)
-    unread: list[str] = []
+    caveats: list[str] = []
     with inputs_restored(subject):
         if inputs is None:
             outcomes = [on_generated(subject, entry, own) for entry, own in entry2options.items()]
         else:
             (entry,) = entry2options
-            samples = given_samples(entry, entry.shapes(subject.executor), inputs, options, unread)
+            samples = given_samples(entry, entry.shapes(subject.executor), inputs, options, caveats)
             outcomes = [on_samples(ComparisonRun(subject, entry, options), samples, "given")]
         if isinstance(outcomes[0], JudgedRun):
-            outcomes[0] = outcomes[0].given(left_out=[*_skipped(entries, options, unread)])
+            outcomes[0] = outcomes[0].given(left_out=[*_skipped(entries, options), *caveats])
         pairs = [rechecked(outcome) for outcome in outcomes]
         return [first for first, _ in pairs] + [failure for _, failure in pairs if failure]
 
 
-def _skipped(entries: list[EntryPoint], options: ParityOptions, unread: list[str]) -> Iterator[str]:
-    """Caveats for the signatures and the files that a user may think were compared."""
+def _skipped(entries: list[EntryPoint], options: ParityOptions) -> Iterator[str]:
+    """A caveat for the signatures that a user may think were compared."""
     model, compared = entries[0].model, {entry.target.index for entry in entries}
     others = [k for k, s in model.signatures.items() if s.outputs and s.subgraph not in compared]
     if others and options.signature is None:
         yield f"not every signature was compared: name {listed(others)} with signature="
-    if unread:
-        yield f"{count(len(unread), 'file')} among the inputs could not be read: {listed(unread)}"
 
 
 def lacks_reference(subject: Subject, options: ParityOptions) -> Parity | None:
@@ -112,8 +111,13 @@ def inputs_restored(subject: Subject) -> Iterator[None]:
 def on_samples(run: ComparisonRun, samples: Iterable[Sample], origin: str) -> Outcome:
     __tracebackhide__ = True
     subject, entry, options = run.subject, run.entry, run.options
+    if origin == "recorded":
+        samples = annotated(samples, entry, options, options.labels)
     try:
-        run.measure(samples if origin == "generated" else annotated(samples, entry, options))
+        if run.task:
+            measure_task(run, samples, given=origin == "given")
+        else:
+            run.measure(samples)
     except NoReference as error:
         cause = f"the host cannot run the reference on the {origin} inputs"
         remedy = "pass inputs that the model accepts; or reference='board', or expected= outputs"

@@ -186,6 +186,8 @@ def _mismatch(m: Measurements, breaches: list[Breach]) -> tuple[str, str]:
     if m.zeros_from:
         return _zeros_from(m.zeros_from)
     only_task = m.task and [breach.use for breach in breaches] == [m.task.use]
+    if m.task and m.task.cause and only_task:
+        return m.task.cause
     if m.task and m.task.reference_below_min_score and only_task:
         return "the reference is below min_score too", f"{_LABELS}, or lower min_score"
     return "the NPU computes other numbers than the reference", _BLAME
@@ -206,7 +208,7 @@ def _doubts(m: Measurements, unproven: list[Breach], weak: list[str]) -> Iterato
         cause = f"deep=True could not look at single operators: {m.operators.problem}"
         yield cause, "give the source and the converter, or leave deep out"
     if m.task and m.task.reference_scores_zero:
-        yield f"even the reference scores 0 in {m.task.name}, so no drop could show", _LABELS
+        yield m.task.cause or (f"even the reference scores 0 in {m.task.name}", _LABELS)
     if m.task and m.task.reference_constant and not m.outputs:
         cause = f"only the task is judged, and the reference has one answer for {m.inputs}"
         yield cause, _REAL_INPUTS

@@ -59,6 +59,8 @@ class TaskMeasurement:
     reference_scores_zero: bool = False
     reference_below_min_score: bool = False
     reference_constant: bool = False
+    #: Why the score is low or proves nothing, and the remedy, if the NPU is not to blame.
+    cause: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,8 @@ def render(judged: JudgedRun | Parity) -> Parity:
         return judged
     run, decision, options = judged.run, judged.decision, judged.run.options
     rows = [*run.subject.rows, ("against", f"{run.reference}, on {judged.measurements.inputs}")]
+    scores = run.task.scores(run.entry.model.sha256) if run.task else None
+    rows += [("score", scores.describe())] if scores else []
     notes, caveats, replay = list(decision.notes), list(decision.caveats), None
     headline = f"The NPU's results match the reference{', with caveats' * bool(caveats)}."
     if decision.status == "failed":
@@ -52,12 +54,13 @@ def render(judged: JudgedRun | Parity) -> Parity:
         summary="",
         message=describe(headline, [*rows, *caveat_rows(caveats)], findings),
         reference=run.reference,
-        samples=run.count,
+        samples=scores.samples if scores else run.count,
         findings=tuple(findings),
         tensors=tuple(_tensor(judged, index) for index in run.index2stats),
         limit_used=float(max(ratios, default=0)),
         inputs_id=fingerprint((), run.inputs_id, run.reference, limits, options.inner)[:16],
-        task={"name": run.task.name, **run.task.figures()} if run.task else None,
+        task=scores.figures() if scores else None,
+        scores=(scores.to_record(),) if scores else (),
         deep=options.deep,
         replay=replay,
         caveats=caveats,

@@ -72,6 +72,8 @@ class Parity:
     replay: Path | None = None
     #: What a pass did not prove, one sentence each.
     caveats: list[str] = field(default_factory=list, hash=False)
+    #: For internal use: the task's part of the run record, for each entry point.
+    scores: tuple[dict[str, Any], ...] = field(default=(), repr=False, compare=False)
     #: For internal use: what a search for the operator starts from, kept only by a failure.
     failed_run: JudgedRun | None = field(default=None, repr=False, compare=False)
 
@@ -122,8 +124,11 @@ class Parity:
 
     def to_record(self) -> dict[str, Any]:
         record: dict[str, Any] = _plain(asdict(replace(self, failed_run=None)) | self.metrics)
-        del record["failed_run"]
+        del record["failed_run"], record["scores"]
         return record
+
+    def score_records(self) -> list[dict[str, Any]]:
+        return list(map(_plain, self.scores))
 
 
 def _plain(value: Any, key: str = "") -> Any:
@@ -154,5 +159,6 @@ def combine(results: Sequence[Parity]) -> Parity:
         samples=sum(result.samples for result in results),
         findings=tuple(dict.fromkeys([*worst.findings, *others])),
         tensors=tuple(tensor for result in results for tensor in result.tensors),
+        scores=tuple(score for result in results for score in result.scores),
         inputs_id="+".join(result.inputs_id for result in results),
     )

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from pytest_npu.checks.accuracy.labels import ClassList
+from pytest_npu.checks.accuracy.preprocess import PictureFrame
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Tensor
 from pytest_npu.runtime.values import Array as Array
@@ -37,6 +39,11 @@ class Sample:
     label: Any = None
     #: The file that it came from.
     name: str = ""
+    #: Of the item as it was given, if a task needs to know.
+    digest: bytes = b""
+    frame: PictureFrame = PictureFrame()  # noqa: RUF009
+    #: The classes of its data set.
+    classes: ClassList = ClassList()  # noqa: RUF009
 
 
 def fingerprint(samples: Iterable[Sample], *context: object) -> str:

@@ -13,9 +13,10 @@ from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
+from pytest_npu.checks.accuracy.class_lists import ClassFile
 from pytest_npu.checks.parity.values import Array, listed
 from pytest_npu.errors import UsageError
-from pytest_npu.files import LFS_MARK, LFS_POINTER, MIB, read_text
+from pytest_npu.files import LFS_MARK, LFS_POINTER, MIB
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -149,6 +150,11 @@ def files_in(folder: Path) -> tuple[list[Path], list[str]]:
     return found, unread
 
 
+def with_suffix(folder: Path, suffixes: Sequence[str]) -> list[Path]:
+    """The files of these kinds under a folder, in the order of their paths."""
+    return sorted(path for path in _walk(folder, frozenset()) if path.suffix.lower() in suffixes)
+
+
 def _walk(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
     """Files, broken links and folders that cannot be listed. Links are followed, but not loops."""
     if (real := folder.resolve()) in above:
@@ -175,6 +181,14 @@ def open_image(path: Path) -> Image:
         return eight_bit(ImageOps.exif_transpose(image), str(path)).convert("RGB")
 
 
+def open_mask(path: Path) -> Array:
+    """A picture's pixels as they are stored, which for a palette is its indices."""
+    from PIL import Image, ImageOps
+
+    with _reading(path), Image.open(path) as image:
+        return np.asarray(ImageOps.exif_transpose(image))
+
+
 def eight_bit(image: Image, name: str = "a picture") -> Image:
     """Scale deeper pixels to 8 bits. Pillow's own conversion clips them, to white or to black."""
     from PIL import Image
@@ -199,7 +213,4 @@ def read_labels(path: Path) -> Any:
         if isinstance(arrays, dict):
             return pick(arrays, [["y"], ["labels"]], f"labels in {path}")[0]
         return arrays
-    words = read_text(path, "labels", 64 * MIB).split()
-    if wrong := next((word for word in words if not word.isdecimal()), None):
-        raise UsageError(f"labels {path} must hold a class number on each line, not {wrong!r:.40}")
-    return [int(word) for word in words]
+    return ClassFile.read(path).by_position()

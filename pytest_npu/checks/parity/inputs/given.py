@@ -5,33 +5,44 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import cached_property
+from itertools import islice, repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from pytest_npu.checks.accuracy.preprocess import (
+    PictureFrame,
+    PictureShape,
+    framed,
+    same_proportions,
+)
 from pytest_npu.checks.parity.entry_point import EntryPoint
 from pytest_npu.checks.parity.inputs import files
+from pytest_npu.checks.parity.inputs.data_set import DataSet, open_data_set
+from pytest_npu.checks.parity.inputs.digest import digest
 from pytest_npu.checks.parity.inputs.files import StoredArray
 from pytest_npu.checks.parity.inputs.generate import quantizer_range
+from pytest_npu.checks.parity.inputs.pictures import PictureInput
 from pytest_npu.checks.parity.values import (
     Array,
     Sample,
     adapt,
     check_size,
     describe_tensor,
+    listed,
     stored,
     unrounded,
 )
-from pytest_npu.checks.parity_options import ParityOptions
+from pytest_npu.checks.parity_options import ParityOptions, Preprocessing, imported, is_path
 from pytest_npu.errors import UsageError
+from pytest_npu.files import read_bytes
 from pytest_npu.model import Subgraph, Tensor
+from pytest_npu.text import count
 
 Row = tuple[Array, ...]
 _END = object()
-#: Pillow's number for it, since only pictures should import Pillow.
-_BILINEAR = 2
 
 
 @dataclass(frozen=True)
@@ -65,7 +76,7 @@ class Slot:
         """One sample's array, as the source's tensor stores it."""
         if self.is_input:
             check_size(self.shipped, tuple(getattr(value, "shape", self.shape)))
-        array = self._picture(value) if hasattr(value, "getbands") else files.as_array(value)
+        array = self.stretched.take(value)[0] if _is_picture(value) else files.as_array(value)
         if (shape := self._completed(array.shape)) is not None:
             array = array.reshape(shape)
         tensor = self._fitting(array.shape)
@@ -85,27 +96,17 @@ class Slot:
             f"given {array.dtype} {list(array.shape)}"
         )
 
-    def _picture(self, image: Any) -> Array:
-        """Stretch a picture over the input, and its pixels over the input's range."""
-        tensor, shape = self.shipped, self.shape
-        bounds = quantizer_range(self.graph, self.source)
-        planar = len(shape) == 4 and shape[-1] not in (1, 3) and shape[1] in (1, 3)
-        if len(shape) != 4 or not (planar or shape[-1] in (1, 3)):
-            wanted = describe_tensor(tensor, shape)
-            raise UsageError(f"input {tensor.name!r} is {wanted}, not a picture: give preprocess")
-        height, width, colours = (*shape[2:], shape[1]) if planar else shape[1:]
-        image = files.eight_bit(image).convert("RGB" if colours == 3 else "L")
-        image = image.resize((width, height), _BILINEAR)
-        pixels = np.asarray(image).reshape(1, height, width, colours)
-        pixels = pixels.transpose(0, 3, 1, 2) if planar else pixels
-        if tensor.dtype == np.uint8:
-            return pixels
-        if bounds is None:
-            raise UsageError(
-                f"the model does not say how pixels map to its input {tensor.name!r}: give "
-                "preprocess, a function from a PIL image to an array"
-            )
-        return np.asarray(bounds[0] + pixels / 255 * (bounds[1] - bounds[0]))
+    def for_pictures(self, how: Preprocessing) -> PictureInput:
+        check_size(self.shipped, self.shape)
+        return PictureInput(self.shipped, self.shape, quantizer_range(self.graph, self.source), how)
+
+    @cached_property
+    def stretched(self) -> PictureInput:
+        return self.for_pictures(Preprocessing(name="stretch"))
+
+
+def _is_picture(value: Any) -> bool:
+    return hasattr(value, "getbands")
 
 
 def _same_numbers(array: Array, tensor: Tensor, value: Any) -> bool:
@@ -120,53 +121,84 @@ def _same_numbers(array: Array, tensor: Tensor, value: Any) -> bool:
 
 
 class Reader:
-    """Reads rows of arrays, one for each slot, from any of the forms that users have."""
+    """Reads samples, with an array for each slot, from any of the forms that users have."""
 
     def __init__(
         self,
         slots: Sequence[Slot],
         namings: Sequence[Sequence[str]],
-        preprocess: Callable[[Any], Any] | None = None,
+        preprocess: Callable[[Any], Any] | Preprocessing | None = None,
         unread: list[str] | None = None,
+        *,
+        digests: bool = False,
     ) -> None:
         """``unread`` gets the names of what may be samples in a folder, but cannot be read."""
         self._unread = [] if unread is None else unread
         self._slots, self._namings, self._preprocess = slots, namings, preprocess
         self._what = "inputs" if all(slot.is_input for slot in slots) else "expected"
+        self._digests = digests
+        self._fitted: PictureInput | None = None
 
-    def rows(self, data: Any) -> Iterator[tuple[str, Row]]:
-        if _is_path(data):
+    def samples(self, data: Any) -> Iterator[Sample]:
+        if is_path(data):
             if data == "":  # As from an unset variable; Path would take it for the working folder.
                 raise UsageError(f"{self._what} is an empty path")
             yield from self._files(Path(data))
         elif (columns := self._columns(data)) is not None:
-            yield from (("", row) for row in self._split(columns))
+            yield from self._split(columns)
         else:
             for item in data:
-                if _is_path(item) and self._is_file(item):
+                if is_path(item) and self._is_file(item):
                     yield from self._files(Path(item))
-                elif self._preprocess:
-                    yield "", self._row(self._preprocess(item))
                 else:
-                    yield "", self._row(item)
+                    yield self._sample(item)
 
     def _is_file(self, item: str | os.PathLike[str]) -> bool:
         known = Path(item).suffix.lower() in files.IMAGES + files.ARRAYS
-        return known or not self._preprocess
+        return known or not callable(self._preprocess)
 
-    def _files(self, path: Path) -> Iterator[tuple[str, Row]]:
+    def _files(self, path: Path) -> Iterator[Sample]:
         paths, unread = files.files_in(path) if path.is_dir() else ([path], [])
         self._unread += unread
         for file in paths:
-            name = file.relative_to(path).as_posix() if file != path else file.name
-            if file.suffix.lower() in files.IMAGES:
-                image = files.open_image(file)
-                yield name, self._row(self._preprocess(image) if self._preprocess else image)
-            elif file.suffix.lower() in files.ARRAYS:
-                yield from ((name, row) for _, row in self.rows(files.open_arrays(file)))
-            else:
-                found = "is not a .npy, a .npz, a picture or a folder"
-                raise UsageError(f"{self._what} {file} {found if file.exists() else 'is missing'}")
+            yield from self.file(
+                file, file.relative_to(path).as_posix() if file != path else file.name
+            )
+
+    def file(self, path: Path, name: str) -> Iterator[Sample]:
+        if path.suffix.lower() in files.IMAGES:
+            # Its bytes, since two versions of a JPEG decoder may give other pixels.
+            image = files.open_image(path)
+            given = read_bytes(path, self._what, files.MAX_SAMPLE_BYTES) if self._digests else None
+            yield self._sample(image, name, given)
+        elif path.suffix.lower() in files.ARRAYS:
+            yield from (replace(each, name=name) for each in self.samples(files.open_arrays(path)))
+        else:
+            found = "is not a .npy, a .npz, a picture or a folder"
+            raise UsageError(f"{self._what} {path} {found if path.exists() else 'is missing'}")
+
+    def _sample(self, item: Any, name: str = "", given: bytes | None = None) -> Sample:
+        known = digest(given or item) if self._digests else b""
+        frame = PictureFrame(item.size if _is_picture(item) else None)
+        if isinstance(self._preprocess, Preprocessing):
+            self._fitted = self._fitted or self._slots[0].for_pictures(self._preprocess)
+            item, frame = self._fitted.take(item)
+        elif self._preprocess:
+            item, frame = self._placed(self._preprocess(item), frame)
+        return Sample(self._row(item), name=name, digest=known, frame=frame)
+
+    def _placed(self, made: Any, frame: PictureFrame) -> tuple[Any, PictureFrame]:
+        """A user's function may also return the picture's edges, in the input's pixels."""
+        shape = PictureShape.of(self._slots[0].shape) if len(self._slots) == 1 else None
+        if shape is None or frame.size is None:
+            return made, frame
+        if isinstance(made, tuple) and len(made) == 2 and np.shape(made[1]) == (4,):
+            left, top, right, bottom = edges = tuple(made[1])
+            if not (left < right and top < bottom):
+                raise UsageError(f"preprocess must give left, top, right and bottom, not {edges}")
+            return made[0], framed(frame.size, edges, shape)
+        assumed = not same_proportions(frame.size, (shape.width, shape.height))
+        return made, replace(frame, assumed=assumed)
 
     def _columns(self, data: Any) -> list[Any] | None:
         """An array for each slot, if that is what ``data`` is, rather than a series of samples."""
@@ -179,7 +211,7 @@ class Reader:
             return list(data)
         return None
 
-    def _split(self, columns: list[Any]) -> Iterator[Row]:
+    def _split(self, columns: list[Any]) -> Iterator[Sample]:
         shapes: list[tuple[int, ...]] = [getattr(column, "shape", ()) for column in columns]
         if self._preprocess and all(shapes):
             stacked = True
@@ -190,8 +222,7 @@ class Reader:
             counts = [shape[0] for shape in shapes]
             raise UsageError(f"{self._what}: expected equal numbers of samples, given {counts}")
         for row in zip(*columns, strict=True) if stacked else [tuple(columns)]:
-            item = row[0] if len(row) == 1 else row
-            yield self._row(self._preprocess(item) if self._preprocess else item)
+            yield self._sample(row[0] if len(row) == 1 else row)
 
     def _row(self, item: Any) -> Row:
         slots = self._slots
@@ -219,23 +250,48 @@ def given_samples(
     shapes: Sequence[tuple[int, ...]],
     inputs: Any,
     options: ParityOptions,
-    unread: list[str],
+    caveats: list[str],
 ) -> Iterator[Sample]:
+    """The samples with their labels. ``caveats`` is complete once the last has been taken."""
+    options = options.model_copy(update={"preprocess": imported(options.preprocess)})
+    data = open_data_set(inputs, options)
     pairs = zip(entry.inputs, shapes, strict=True)
     slots = [Slot(*pair, shape, entry.graph, True) for pair, shape in pairs]
     namings = [*entry.names("inputs"), ["x"], ["inputs"], ["images"]]
-    rows = islice(Reader(slots, namings, options.preprocess, unread).rows(inputs), options.samples)
-    for number, (name, row) in enumerate(rows):
-        yield Sample(row, entry.graph.index, fresh=number == 0, name=name)
+    reader = Reader(slots, namings, options.preprocess, data.unread, digests=bool(options.task))
+    found = reader.samples(inputs) if data.files is None else _labelled(reader, data)
+    samples = (
+        replace(sample, subgraph=entry.graph.index, fresh=number == 0, classes=data.classes)
+        for number, sample in enumerate(islice(found, options.samples))
+    )
+    assumed = False
+    for sample in annotated(samples, entry, options, data.labels):
+        assumed |= sample.frame.assumed and data.by_file is not None
+        yield sample
+    caveats += data.caveats
+    if assumed and options.task in ("map", "boxes", "mask"):
+        caveats.append(
+            "labels were placed as if preprocess stretches each picture: have it return the "
+            "picture's left, top, right and bottom in the input too"
+        )
+    if unread := data.unread:
+        what = count(len(unread), "file")
+        caveats.append(f"{what} among the inputs could not be read: {listed(unread)}")
+
+
+def _labelled(reader: Reader, data: DataSet) -> Iterator[Sample]:
+    labels = repeat(None) if data.by_file is None else data.by_file
+    for file, label in zip(data.files or (), labels, strict=False):
+        yield from (replace(sample, label=label) for sample in reader.file(file.path, file.name))
 
 
 def annotated(
-    samples: Iterable[Sample], entry: EntryPoint, options: ParityOptions
+    samples: Iterable[Sample], entry: EntryPoint, options: ParityOptions, labels: Any
 ) -> Iterator[Sample]:
-    """Give each sample its label and its stored outputs."""
+    """Give each sample its stored outputs, and its label by position or from a dict."""
     whole = options.samples is None
-    if (labels := options.labels) is not None:
-        labels = files.read_labels(Path(labels)) if _is_path(labels) else labels
+    if labels is not None:
+        labels = files.read_labels(Path(labels)) if is_path(labels) else labels
         if isinstance(labels, Mapping):
             samples = (replace(sample, label=_label_of(sample, labels)) for sample in samples)
         else:
@@ -243,16 +299,12 @@ def annotated(
             samples = (replace(sample, label=label) for sample, label in pairs)
     if options.expected is not None:
         slots = [Slot(*pair, pair[1].shape, entry.graph, False) for pair in entry.outputs]
-        rows = Reader(slots, entry.names("outputs")).rows(options.expected)
+        rows = Reader(slots, entry.names("outputs")).samples(options.expected)
         samples = (
-            replace(sample, expected=dict(zip(entry.graph.outputs, row, strict=True)))
-            for sample, (_, row) in _zipped(samples, rows, "stored outputs", whole)
+            replace(sample, expected=dict(zip(entry.graph.outputs, row.inputs, strict=True)))
+            for sample, row in _zipped(samples, rows, "stored outputs", whole)
         )
     return iter(samples)
-
-
-def _is_path(value: Any) -> bool:
-    return isinstance(value, str | os.PathLike)
 
 
 def _label_of(sample: Sample, labels: Mapping[str, Any]) -> Any:
@@ -267,11 +319,11 @@ def _label_of(sample: Sample, labels: Mapping[str, Any]) -> Any:
 def _zipped(
     samples: Iterable[Sample], others: Iterable[Any], what: str, whole: bool
 ) -> Iterator[tuple[Sample, Any]]:
-    rest, count = iter(others), 0
-    for count, sample in enumerate(samples, 1):
+    rest, number = iter(others), 0
+    for number, sample in enumerate(samples, 1):
         if (other := next(rest, _END)) is _END:
-            raise UsageError(f"expected {what} for {count} or more samples, given {count - 1}")
+            raise UsageError(f"expected {what} for {number} or more samples, given {number - 1}")
         yield sample, other
     if whole and next(rest, _END) is not _END:
         given = len(others) if isinstance(others, Sized) else "more"
-        raise UsageError(f"expected {what} for {count} samples, given {given}")
+        raise UsageError(f"expected {what} for {number} samples, given {given}")

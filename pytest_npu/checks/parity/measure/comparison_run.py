@@ -174,7 +174,7 @@ class ComparisonRun:
         for index, metrics in self.metrics.items():
             metrics.add(got[index], truth[index])
         if self.task:
-            self.task.add(got, truth, twins, sample.label)
+            self.task.add(sample, got, truth, twins)
         self.count += 1
         return KeptCase(self.count - 1, sample, got, truth, max(badness, default=0))
 

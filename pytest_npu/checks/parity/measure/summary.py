@@ -16,7 +16,10 @@ from pytest_npu.text import count
 @np.errstate(all="ignore")
 def summarize(run: ComparisonRun, origin: str) -> Measurements:
     entry, options = run.entry, run.options
-    inputs = count(run.count, f"{origin} input")
+    scores = run.task.scores(entry.model.sha256) if run.task else None
+    inputs = count(scores.samples if scores else run.count, f"{origin} input")
+    if scores and scores.samples > run.count:
+        inputs += f" (tensors on {run.count} of them)"
     if origin == "generated":
         inputs += f" (seed {options.seed})"
     if len(entry.source.signatures) > 1:
@@ -26,8 +29,8 @@ def summarize(run: ComparisonRun, origin: str) -> Measurements:
     constant = all(tensor.variation.reference_constant for tensor in tensors.values())
     return Measurements(
         *(tensors, options, origin, run.count, inputs),
-        task=run.task.measurement() if run.task else None,
-        caveats=run.caveats,
+        task=scores.measurement() if scores else None,
+        caveats=[*run.caveats, *(scores.caveats() if scores else ())],
         notes=run.notes,
         partitions_lost=run.lost,
         zeros_from=_zeros_from(run, options.against_source and constant),

@@ -2,156 +2,182 @@
 
 from __future__ import annotations
 
-import math
+import heapq
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from pytest_npu.checks.parity.inputs.files import as_array
-from pytest_npu.checks.parity.measure import boxes
-from pytest_npu.checks.parity.measure.tensor_stats import FACTOR
-from pytest_npu.checks.parity.measurements import LimitUse, TaskMeasurement, ratio
-from pytest_npu.checks.parity.values import Array, Values, real
-from pytest_npu.checks.parity_options import ParityOptions
-from pytest_npu.errors import UsageError
+from pytest_npu.checks.accuracy.classification import MeanIou, TopK
+from pytest_npu.checks.accuracy.detection import BoxF1, MeanAveragePrecision
+from pytest_npu.checks.accuracy.embedding import EmbeddingAgreement
+from pytest_npu.checks.accuracy.labels import ClassList
+from pytest_npu.checks.accuracy.layouts import ModelFacts
+from pytest_npu.checks.accuracy.metric import Metric, Prediction, SampleFunction, SetFunction
+from pytest_npu.checks.accuracy.preprocess import PictureShape
+from pytest_npu.checks.accuracy.thumbnail import thumbnail
+from pytest_npu.checks.parity.inputs.digest import digest
+from pytest_npu.checks.parity.measure.boxes import post_processed
+from pytest_npu.checks.parity.measure.scores import TaskScores
+from pytest_npu.checks.parity.tensor_selection import GraphAnalysis
+from pytest_npu.checks.parity.values import Array, Sample, Values, real
+from pytest_npu.checks.parity_options import REFERENCES, ParityOptions, imported
 from pytest_npu.model import Subgraph
 
-#: The label of a pixel that counts for nothing, as in PASCAL VOC and Cityscapes.
-VOID = 255
-
-
-def _classes(graph: Subgraph, outputs: Values) -> Array:
-    """The first output as classes: it holds them, or scores along its last axis."""
-    scores = next(iter(outputs.values()))
-    if scores.dtype.kind != "f":
-        return scores
-    if scores.ndim == 0 or scores.shape[-1] == 1:
-        return (scores > 0.5).astype(int)
-    return np.asarray(scores.argmax(-1))
-
-
-def _paired(found: Array, label: Any, what: str) -> tuple[Array, Array]:
-    truth = as_array(label)
-    if truth.dtype.kind not in "biuf":
-        raise UsageError(f"a label must be {what}, not {label!r:.60}")
-    rows = truth.size != found.size and truth.ndim and truth.size == found.size * truth.shape[-1]
-    if rows and set(np.unique(truth)) <= {0, 1} and (truth.sum(-1) == 1).all():
-        truth = truth.argmax(-1)
-    if truth.size != found.size or (truth != np.rint(truth)).any():
-        raise UsageError(
-            f"a label must be {what}: expected whole numbers of shape "
-            f"{list(np.squeeze(found).shape)}, given {truth.dtype} {list(truth.shape)}"
-        )
-    return found.ravel(), truth.ravel()
-
-
-def _top1(found: Array, label: Any) -> float:
-    return float(np.mean(np.equal(*_paired(found, label, "a class"))))
-
-
-def _mean_iou(found: Array, label: Any) -> float:
-    ours, truth = _paired(found, label, "a class for each pixel")
-    ours, truth = ours[truth != VOID], truth[truth != VOID]
-    masks = ((ours == name, truth == name) for name in np.union1d(ours, truth))
-    return float(np.mean([(a & b).sum() / (a | b).sum() for a, b in masks] or [1.0]))
-
-
-def _f1(found: Array, label: Any) -> float:
-    truth = as_array(label)
-    truth = np.atleast_2d(truth) if truth.size else np.zeros((0, 5))
-    if truth.ndim != 2 or truth.shape[1] not in (4, 5) or truth.dtype.kind not in "iuf":
-        raise UsageError(
-            "a label must be rows of two corners and, if wanted, a class: expected "
-            f"[n, 4] or [n, 5], given {truth.dtype} {list(truth.shape)}"
-        )
-    total = len(found) + len(truth)
-    return 2 * len(boxes.match(found, truth)) / total if total else 1.0
-
-
-#: For each task: what it is called, how to read a prediction, and how to score that.
-_TASKS: dict[str, tuple[str, Callable[[Subgraph, Values], Any], Callable[[Any, Any], float]]] = {
-    "top1": ("top-1 accuracy", _classes, _top1),
-    "boxes": ("the F1 score of the boxes", boxes.detections, _f1),
-    "mask": ("mean IoU", _classes, _mean_iou),
+_PICTURES_SHOWN = 4
+_METRICS: dict[str, Callable[[ModelFacts, ClassList, Any], Metric]] = {
+    "top1": lambda facts, classes, _: TopK(facts, classes, 1),
+    "top5": lambda facts, classes, _: TopK(facts, classes, 5),
+    "mask": lambda facts, classes, _: MeanIou(facts, classes),
+    "embedding": lambda facts, classes, _: EmbeddingAgreement(facts, classes),
+    "boxes": BoxF1,
+    "map": MeanAveragePrecision,
 }
 
 
 class Task:
-    """Mean scores over a stream. A sample with no label takes the reference's answer as one."""
+    """Collects each column's results. A sample with no label takes the reference's answer as one.
+
+    The columns are ``npu``, ``reference``, and ``cpu`` if the reference is another model.
+    """
+
+    #: Set by ``prepare``.
+    metric: Metric
 
     def __init__(self, graph: Subgraph, options: ParityOptions) -> None:
-        assert options.task is not None
         self._graph, self._options = graph, options
-        if isinstance(options.task, str):
-            self.name, self._read, self._score = _TASKS[options.task]
+        self.count = 0
+        #: All that a prediction depends on besides the outputs, once the metric is prepared.
+        self.reading: str | None = None
+        #: ``score`` has had every sample, so ``add`` only looks at the twins.
+        self.scored_apart = False
+        #: Gives the model's own outputs on the host, where the reference is another model.
+        self.run_on_cpu: Callable[[Sample], Values | None] = lambda sample: None
+        self._columns: dict[str, list[Any]] = defaultdict(list)
+        #: For samples with no label: the reference's results, and then each twin's.
+        self._twins: dict[int, list[Any]] = defaultdict(list)
+        self._worst: list[tuple[Any, ...]] = []
+        self._labelled = False
+        self._data = 0
+        self._answers: set[bytes] = set()
+        self._scores: TaskScores | None = None
+
+    def prepare(self, sample: Sample, reference: Values) -> None:
+        task, facts, classes = (
+            imported(self._options.task),
+            _facts(self._graph, sample),
+            sample.classes,
+        )
+        if isinstance(task, str):
+            self.metric = _METRICS[task](facts, classes, imported(self._options.decoder))
         else:
-            self.name = getattr(options.task, "__name__", "<lambda>").replace("<lambda>", "score")
-            self._read, self._score = (lambda _, outputs: list(outputs.values())), options.task
-        self._count = self._twin_runs = 0
-        self._npu = self._reference = self._noise = 0.0
-        self._first: list[Array] = []
-        #: Whether the reference's answer ever changes.
-        self._varied = False
+            self.metric = (SampleFunction if callable(task) else SetFunction)(facts, classes, task)
+        self.reading = repr(self.metric.prepare(self._real(reference)))
 
-    def add(self, got: Values, reference: Values, twins: Sequence[Values], label: Any) -> None:
-        theirs, ours, *others = map(self._predict, (reference, got, *twins))
-        truth = theirs if label is None else label
-        score = self._number(theirs, truth)
-        if label is not None and self._options.task == "top1":
-            self._check_classes(reference, label)
-        answer = theirs if isinstance(theirs, list) else [theirs]
-        self._first = self._first or answer
-        self._varied = self._varied or not all(map(np.array_equal, answer, self._first))
-        self._count += 1
-        self._twin_runs += len(twins)
-        self._reference += score
-        self._npu += self._number(ours, truth)
-        self._noise += sum(abs(self._number(twin, truth) - score) / len(others) for twin in others)
+    def read(self, values: Values) -> Prediction:
+        return self.metric.read(self._real(values))
 
-    def measurement(self) -> TaskMeasurement:
-        least = self._options.min_score
-        zero = isinstance(self._options.task, str) and self._reference == 0
-        below = least is not None and self.figures()["reference"] < least
-        return TaskMeasurement(self.name, self._limit_use(), zero, below, not self._varied)
+    def _real(self, values: Values) -> list[Array]:
+        found = []
+        for tensor in (self._graph.tensors[index] for index in self._graph.outputs):
+            array = values[tensor.index]
+            if self._options.task == "map" and len(tensor.scales) == 1 and array.itemsize == 1:
+                # A detector has millions of scores, and doubles would take as long as the NPU.
+                array = array.astype(np.float32)
+                array -= tensor.zero_points[0]
+                array *= tensor.scales[0]
+                found.append(array)
+            else:
+                found.append(real(array, tensor))
+        return found
 
-    def _check_classes(self, reference: Values, label: Any) -> None:
-        scores, given = reference[self._graph.outputs[0]], np.asarray(label)
-        classes = scores.shape[-1] if scores.ndim else 0
-        has_scores = real(scores, self._graph.tensors[self._graph.outputs[0]]).dtype.kind == "f"
-        if has_scores and classes > 1 and not ((given >= 0) & (given < classes)).all():
-            raise UsageError(f"a label must be a class from 0 to {classes - 1}, not {label!s:.60}")
+    def add(self, sample: Sample, got: Values, reference: Values, twins: Sequence[Values]) -> None:
+        """Take a sample whose tensors are being compared."""
+        if self.reading is None:
+            self.prepare(sample, reference)
+        if not self.scored_apart:
+            own = self.run_on_cpu(sample)
+            columns = {"reference": reference, "npu": got} | ({"cpu": own} if own else {})
+            self.score(sample, {name: self.read(values) for name, values in columns.items()})
+        if sample.label is None and twins and self._options.max_drop is None:
+            metric = self.metric
+            runs = [metric.finish(self.read(values)) for values in (reference, *twins)]
+            label = metric.as_label(runs[0], sample.frame)
+            for number, prediction in enumerate(runs):
+                self._twins[number].append(metric.compare(prediction, label, sample.frame)[0])
 
-    def _predict(self, values: Values) -> Any:
-        graph = self._graph
-        return self._read(graph, {n: real(values[n], graph.tensors[n]) for n in graph.outputs})
+    def score(self, sample: Sample, columns: dict[str, Prediction]) -> None:
+        """Take each column's prediction for a sample. The reference's comes first."""
+        metric, frame = self.metric, sample.frame
+        columns = {name: metric.finish(prediction) for name, prediction in columns.items()}
+        if sample.label is None:
+            label = metric.as_label(columns["reference"], frame)
+        else:
+            label, self._labelled = metric.checked(sample.label, columns["reference"], frame), True
+        quality = {}
+        for name, prediction in columns.items():
+            item, quality[name] = metric.compare(prediction, label, frame)
+            self._columns[name].append(item)
+        if len(self._answers) < 2:
+            self._answers.add(digest(metric.as_label(columns["reference"], frame)))
+        # A sum, so that the order of the samples does not matter.
+        self._data += int.from_bytes(digest([sample.digest or sample.inputs, sample.label]))
+        self.count += 1
+        rank = quality["reference"] - quality["npu"], -quality["npu"], -self.count
+        push = heapq.heappush if len(self._worst) < _PICTURES_SHOWN else heapq.heappushpop
+        push(self._worst, (rank, sample, columns, label))
 
-    def _number(self, prediction: Any, truth: Any) -> float:
-        score = self._score(prediction, truth)
-        if np.size(score) != 1 or np.asarray(score).dtype.kind not in "biuf":
-            raise UsageError(f"the task's function must return a number, not {score!r:.60}")
-        return float(np.ravel(score)[0])
+    def scores(self, model_id: str) -> TaskScores:
+        """Sum up, once all samples are in. With no labels, the data includes the model."""
+        if self._scores is None:
+            metric, options = self.metric, self._options
+            whole = {
+                name: items for name, items in self._columns.items() if len(items) == self.count
+            }
+            twins = [items for items in self._twins.values() if len(items) == len(self._twins[0])]
+            data = [hex(self._data), "" if self._labelled else model_id]
+            self._scores = TaskScores(
+                metric=metric,
+                options=options,
+                samples=self.count,
+                columns={name: metric.total(items) for name, items in whole.items()},
+                twins=[metric.total(items).value for items in twins],
+                labelled=self._labelled,
+                against_model=options.reference not in REFERENCES,
+                reference_constant=len(self._answers) < 2,
+                data_id=digest(data).hex()[:16],
+                worst=[self._shown(*each) for each in sorted(self._worst, reverse=True)],
+            )
+            # A failure keeps its run, for blame.
+            self._columns.clear()
+            self._worst.clear()
+        return self._scores
 
-    def figures(self) -> dict[str, float]:
-        count = max(self._count, 1)
-        allowed = self._options.max_drop
-        if allowed is None:
-            # One point, one unlucky sample, and the close calls that the twins also miss.
-            unit = 1 if isinstance(self._options.task, str) else abs(self._reference) / count
-            # That sample is never the whole score, or a dead NPU would be within it.
-            unlucky = min(unit / count, abs(self._reference) / count / 2)
-            allowed = unit * 0.01 + unlucky + FACTOR * self._noise / count
-        npu, reference = self._npu / count, self._reference / count
-        return {"npu": npu, "reference": reference, "drop": reference - npu, "max_drop": allowed}
+    def _shown(
+        self, rank: tuple[Any, ...], sample: Sample, columns: dict[str, Prediction], label: Any
+    ) -> dict[str, Any]:
+        metric = self.metric
+        shape = PictureShape.of(sample.inputs[0].shape) if sample.inputs else None
+        return {
+            "name": sample.name or f"sample {-rank[-1] - 1}",
+            "picture": shape and thumbnail(sample.inputs[0], shape),
+            "label": metric.shown_label(label, sample.frame) if self._labelled else {},
+            "cpu": metric.shown(columns.get("cpu", columns["reference"])),
+            "npu": metric.shown(columns["npu"]),
+        }
 
-    def _limit_use(self) -> LimitUse:
-        npu, reference, drop, allowed = self.figures().values()
-        text = f"{self.name} is {npu:.4g} on the NPU and {reference:.4g} on the reference"
-        least = self._options.min_score
-        if not math.isfinite(drop):
-            return LimitUse(math.inf, text)
-        if least is not None and npu < least:
-            return LimitUse(math.inf, f"{text}; min_score is {least:g}")
-        text += f", a drop of {drop:.3g}; max_drop is {allowed:.3g}"
-        guessed = self._options.max_drop is None and not self._twin_runs
-        return LimitUse(ratio(max(drop - 1e-9, 0), allowed), text, guessed=guessed)
+
+def _facts(graph: Subgraph, sample: Sample) -> ModelFacts:
+    analysis, steps = GraphAnalysis(graph), []
+    for tensor in (graph.tensors[index] for index in graph.outputs):
+        step = analysis.select(tensor.index, "output").step or 0
+        steps.append(step * (max(tensor.scales) if tensor.is_quantized else tensor.is_float))
+    picture = PictureShape.of(sample.inputs[0].shape) if sample.inputs else None
+    tensors = post_processed(graph)
+    if not tensors or not set(tensors) <= set(graph.outputs):
+        return ModelFacts(picture, steps)
+    op = graph.producer(tensors[0])
+    shape = graph.tensors[op.inputs[1]].shape if op and len(op.inputs) > 1 else ()
+    places = [graph.outputs.index(index) for index in tensors]
+    return ModelFacts(picture, steps, places, shape[-1] if shape else 0)

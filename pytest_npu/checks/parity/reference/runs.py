@@ -122,7 +122,7 @@ class References:
         self._board: Executor | None = None
         self._other = None
         if options.reference not in REFERENCES:
-            self._other = HostRun(_other_model(shipped, options), "reference", stack)
+            self._other = HostRun(other_model(shipped, options), "reference", stack)
         self._stands_in = not options.against_source
         #: Why the source cannot be run on the host, once that is known.
         self.problem = "" if subject.source else "its source is not known"
@@ -212,7 +212,7 @@ class References:
         return runs
 
 
-def _other_model(shipped: EntryPoint, options: ParityOptions) -> EntryPoint:
+def other_model(shipped: EntryPoint, options: ParityOptions) -> EntryPoint:
     entry = EntryPoint.between(shipped.source, Model.load(options.reference), shipped.graph.index)
     for ours, theirs in entry.inputs + entry.outputs:
         if ours.size != theirs.size and ours.shape and theirs.shape and not ours.is_padded:
