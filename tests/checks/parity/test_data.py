@@ -9,8 +9,10 @@ from PIL import Image
 
 from fixtures.parity import DIGITS_SAMPLES
 from fixtures.sim import DIGITS, YOLO
+from pytest_npu.checks.accuracy.decode import match
+from pytest_npu.checks.accuracy.detection import f1
 from pytest_npu.checks.parity import compare
-from pytest_npu.checks.parity.measure import boxes, comparison_run, tasks
+from pytest_npu.checks.parity.measure import comparison_run
 from pytest_npu.checks.parity.values import Sample, fingerprint, real
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Model
@@ -179,11 +181,11 @@ def test_a_function_as_the_task(load, digits):
 
 def test_boxes_match_in_any_order_but_not_across_classes():
     truth = np.array([[0, 0, 2, 2, 1], [5, 5, 8, 8, 2], [0, 5, 1, 9, 2]], float)
-    assert boxes.match(truth[::-1] + np.array([0.1, 0, 0, 0, 0]), truth) == {0: 2, 1: 1, 2: 0}
-    assert tasks._f1(truth[:2], truth) == pytest.approx(0.8)
-    assert tasks._f1(truth + np.array([0, 0, 0, 0, 1]), truth) == 0
-    assert tasks._f1(truth + np.array([0, 0, 0, 0, 1]), truth[:, :4]) == 1
-    assert tasks._f1(truth[:0], []) == 1
+    assert match(truth[::-1] + np.array([0.1, 0, 0, 0, 0]), truth) == {0: 2, 1: 1, 2: 0}
+    assert f1(truth[:2], truth) == pytest.approx(0.8)
+    assert f1(truth + np.array([0, 0, 0, 0, 1]), truth) == 0
+    assert f1(truth + np.array([0, 0, 0, 0, 1]), truth[:, :4]) == 1
+    assert f1(truth[:0], truth[:0]) == 1
 
 
 def test_the_boxes_of_a_detector(fake, load):
@@ -194,12 +196,6 @@ def test_the_boxes_of_a_detector(fake, load):
     assert load(YOLO).assert_parity(task="boxes").task["reference"] == 1
     result = compare(fake(YOLO, shrink), task="boxes", atol=1e6, max_drop=0.2)
     assert "F1 score of the boxes" in result.message.splitlines()[0]
-
-
-def test_mask_iou_leaves_out_void_pixels():
-    found = np.array([[0, 0, 1, 1]])
-    assert tasks._mean_iou(found, [0, 1, 1, 1]) == pytest.approx((1 / 2 + 2 / 3) / 2)
-    assert tasks._mean_iou(found, [0, 255, 1, 1]) == 1
 
 
 def test_photographs(load, public_model, shared):

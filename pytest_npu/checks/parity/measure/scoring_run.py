@@ -100,7 +100,12 @@ class _HostColumn:
 
     def __init__(self, entry: EntryPoint, task: Task, stack: ExitStack) -> None:
         self._host, self._task, self._refused = HostRun(entry, "builtin", stack), task, False
-        self._id = entry.model.sha256, entry.source.sha256, entry.graph.index, host_id()
+        self._id = (
+            entry.model.sha256,
+            entry.source.sha256,
+            entry.graph.index,
+            host_id(entry.model.format.runtime_package),
+        )
 
     def _cached(
         self, samples: Sequence[Sample], key: object, keep: Callable[[Values], Values]

@@ -99,7 +99,7 @@ def reference_name(options: ParityOptions) -> str:
 
 
 @once
-def _host(runtime_package: str) -> tuple[str, str]:
+def host_id(runtime_package: str) -> tuple[str, str]:
     return version(runtime_package), platform.machine()
 
 
@@ -172,7 +172,7 @@ class References:
         whole = last and not self._seen
         key = ""
         if whole or (not self._entry.source.stateful and self._seen < SETTLED_AFTER):
-            entry, host = self._entry, _host(self._entry.model.format.runtime_package)
+            entry, host = self._entry, host_id(self._entry.model.format.runtime_package)
             key = fingerprint(samples, entry.model.sha256, entry.graph.index, len(twins), host)
         if key and (runs := cache.recall(key)):
             return runs
