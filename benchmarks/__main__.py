@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
-from benchmarks import parity_cost, reports, suites, wire
+from benchmarks import accuracy, parity_cost, reports, suites, wire
 from benchmarks.boards import Boards, Unavailable
 from benchmarks.measure import Result
 from pytest_npu.text import suggest
@@ -34,6 +34,7 @@ ROWS: dict[str, dict[str, Callable[..., Iterable[Result]]]] = {
     },
     "no-board": {"host": suites.no_board},
     "parity": {"simulated": parity_cost.default_check},
+    "accuracy": {"simulated": accuracy.data_set},
     "compared": {"simulated": suites.many_compared},
     "operators": {"simulated": suites.many_operators},
     "tests": {"simulated": suites.many_tests},

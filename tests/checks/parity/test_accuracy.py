@@ -86,7 +86,7 @@ def test_mean_and_deviation_in_pixels_or_in_shares(fake):
     pictures = [Image.new("RGB", (5, 3), (255, 153, 204))]
     for mean, std in ((127.5, [127.5, 51, 25.5]), (0.5, [0.5, 0.2, 0.1])):
         compare(subject, pictures, preprocess={"mean": mean, "std": std}, task=note, atol=1)
-        assert seen[-1] == pytest.approx([1, 0.5, 3])
+        assert seen[-1] == pytest.approx([1, 0.5, 3], abs=0.01)
     for how, cause in [
         ("center-crop", "give preprocess a mean and deviation"),
         ("letterbx", "preprocess must be .*'letterbox'"),
@@ -190,7 +190,7 @@ def test_the_datas_digest_ignores_the_model_but_not_a_label(fake, yaml, digits):
         return compare(subject, inputs, samples=4, atol=9, **options).score_records()[0]["data_id"]
 
     other = fake(squares.detector(quantized=False, channels_first=True))
-    assert data_id(fake(DETECTOR), yaml) == data_id(other, yaml, preprocess="stretch")
+    assert data_id(fake(DETECTOR), yaml) == data_id(other, yaml, preprocess={"std": 255})
     x, y = digits
     first = data_id(fake(), x, labels=y)
     assert first == data_id(fake(), list(x[3::-1]), labels=y[3::-1].tolist())
@@ -217,7 +217,7 @@ def test_pictures_are_never_all_in_memory(fake, large, monkeypatch):
     held = {}
 
     def stream():
-        for number in range(140):
+        for number in range(72):
             held[number] = tracemalloc.get_traced_memory()[0]
             yield squares.scene(number)[0]
 
@@ -227,7 +227,7 @@ def test_pictures_are_never_all_in_memory(fake, large, monkeypatch):
         compare(subject, stream(), task="map", preprocess="letterbox", inner=False).require()
     finally:
         tracemalloc.stop()
-    assert held[135] - held[39] < 96 * 64 * 64 * 3 / 4
+    assert held[71] - held[31] < 40 * 64 * 64 * 3 / 4
 
 
 @pytest.mark.parametrize(

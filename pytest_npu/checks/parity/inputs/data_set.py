@@ -63,6 +63,8 @@ def open_data_set(inputs: Any, options: ParityOptions) -> DataSet:
         data.files = [file for file in listing if file.path.suffix.lower() not in files.ARRAYS]
         if labels is None and options.task in ("map", "boxes"):
             _yolo_beside(data, described.sources, f"data set {inputs}")
+        elif labels is None:
+            data.caveats.append("the data set's labels were not used: only map and boxes read them")
     elif (paths := _paths(inputs, options)) is not None:
         data.files = _listing(paths, data.unread)
     if is_path(labels):
