@@ -114,7 +114,7 @@ def test_figures_are_drawn_against_the_baseline(show, tmp_path):
 
 def test_markup_and_control_characters_stay_text(show):
     page = show(runs.nasty_run())
-    assert (page.locator("img").count(), page.locator("script").count()) == (0, 1)
+    assert (page.locator("img:not([src^=data])").count(), page.locator("script").count()) == (0, 1)
     for place in (
         ".overview a",
         ".node title",

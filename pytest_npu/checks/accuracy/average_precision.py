@@ -1,4 +1,8 @@
-"""COCO's mean average precision by pycocotools, a picture at a time."""
+"""COCO's mean average precision by pycocotools, a picture at a time.
+
+Its own ``evaluate`` wants every box in memory, so this module has the private names that its steps
+read. A test holds the result to that of a whole evaluation.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from pytest_npu.checks.accuracy.decode import iou
 from pytest_npu.checks.accuracy.labels import Array
 from pytest_npu.checks.accuracy.metric import SetScore, group_masks
 from pytest_npu.errors import UsageError
@@ -19,6 +24,7 @@ _DETECTION = np.dtype([("score", "f4"), ("class", "i4"), ("hit", "u2"), ("ignore
 _BITS = 1 << np.arange(10, dtype=np.uint16)
 #: COCO counts so many boxes of one class in one picture.
 _PER_CLASS = 100
+_ANY_AREA = (0, np.inf)
 
 #: A picture's detections, and the classes of its objects. As bytes they take far less room.
 Matches = tuple[bytes, bytes]
@@ -29,26 +35,13 @@ class CocoEvaluator:
 
     def __init__(self) -> None:
         try:
-            from pycocotools.coco import COCO
             from pycocotools.cocoeval import COCOeval
         except ImportError:
             raise UsageError(
                 "task='map' needs pycocotools: pip install 'pytest-npu[datasets]'"
             ) from None
-        self._coco, self._eval = COCO, COCOeval(iouType="bbox")
-        self._eval.params.areaRng, self._eval.params.areaRngLbl = [[0, np.inf]], ["all"]
-
-    def _data_set(self, rows: Array, fifth: str) -> Any:
-        """Rows of two corners, the value named ``fifth`` and a class, as one picture's objects."""
-        data = self._coco()
-        boxes = [
-            {"id": n, "image_id": 0, "category_id": int(kind), fifth: value, "area": 1}
-            | {"bbox": [left, top, right - left, bottom - top]}
-            for n, (left, top, right, bottom, value, kind) in enumerate(rows.tolist(), 1)
-        ]
-        data.dataset = {"images": [{"id": 0}], "annotations": boxes}
-        data.createIndex()
-        return data
+        self._eval = COCOeval(iouType="bbox")
+        self._eval.params.areaRng, self._eval.params.areaRngLbl = [_ANY_AREA], ["all"]
 
     def match(self, found: Array, truth: Array) -> Matches:
         """``found`` has corners, score and class, the best first. ``truth`` is a label's rows."""
@@ -57,22 +50,18 @@ class CocoEvaluator:
             found = found[np.tril(same).sum(1) <= _PER_CLASS]
         table = np.zeros(len(found), _DETECTION)
         table["score"], table["class"] = found[:, 4], found[:, 5]
-        # A box that touches no object of its class is a miss at every threshold.
-        a, b = found[:, None], truth[None]
-        touch = (a[..., :2] < b[..., 2:4]).all(-1) & (b[..., :2] < a[..., 2:4]).all(-1)
-        rows = np.flatnonzero((touch & (a[..., 5] == b[..., 4])).any(1))
-        if rows.size:
-            run = self._eval
-            run.params.imgIds, run.params.maxDets = [0], [_PER_CLASS]
-            run.params.catIds = sorted(set(table["class"][rows].tolist()))
-            with contextlib.redirect_stdout(io.StringIO()):
-                run.cocoGt = self._data_set(truth[:, [0, 1, 2, 3, 5, 4]], "iscrowd")
-                run.cocoDt = self._data_set(found[rows], "score")
-                run.evaluate()
-            for result in run.evalImgs:
-                places, ignored = rows[np.array(result["dtIds"]) - 1], result["dtIgnore"]
-                table["hit"][places] = _BITS @ ((result["dtMatches"] > 0) & ~ignored)
-                table["ignored"][places] = _BITS @ ignored
+        # Any other box is a miss at every threshold, and pycocotools is slow to say so.
+        near = iou(found, truth) >= np.where(truth[:, 5], 1e-12, 0.49)
+        near &= found[:, None, 5] == truth[:, 4]
+        rows, run = np.flatnonzero(near.any(1)), self._eval
+        for kind in set(table["class"][rows].tolist()):
+            places = rows[table["class"][rows] == kind]
+            run._gts = {(0, kind): _entries(truth[truth[:, 4] == kind], 5, "iscrowd", "ignore")}
+            run._dts = {(0, kind): _entries(found[places], 4, "score")}
+            run.ious = {(0, kind): run.computeIoU(0, kind)}
+            result = run.evaluateImg(0, kind, _ANY_AREA, _PER_CLASS)
+            table["hit"][places] = _BITS @ ((result["dtMatches"] > 0) & ~result["dtIgnore"])
+            table["ignored"][places] = _BITS @ result["dtIgnore"]
         return table.tobytes(), truth[truth[:, 5] == 0, 4].astype(np.int32).tobytes()
 
     def total(self, pictures: Sequence[Matches]) -> SetScore:
@@ -104,15 +93,28 @@ class CocoEvaluator:
 
     def _precision(self, found: Array, objects: int) -> Array:
         """By IoU threshold and recall, for one class whose pictures are passed off as one."""
-        run = self._eval
-        run.params.imgIds, run.params.catIds, run.params.maxDets = [0], [0], [len(found)]
-        run._paramsEval = copy.copy(run.params)  # noqa: SLF001
-        hits, ignored = (_BITS[:, None] & found[name] > 0 for name in ("hit", "ignored"))
-        result = {"dtScores": found["score"], "dtMatches": hits, "dtIgnore": ignored}
-        run.evalImgs = [result | {"gtIgnore": np.zeros(objects)}]
-        with contextlib.redirect_stdout(io.StringIO()):
-            run.accumulate()
-        return np.asarray(run.eval["precision"][:, :, 0, 0, 0])
+        run, curves = copy.copy(self._eval), []
+        run.params = run._paramsEval = params = copy.copy(run.params)
+        params.imgIds, params.catIds, params.maxDets = [0], [0], [len(found)]
+        # One threshold at a time takes a tenth of the memory.
+        params.iouThrs = params.iouThrs[:1]
+        for bit in _BITS:
+            hits, ignored = (found[name][None] & bit > 0 for name in ("hit", "ignored"))
+            result = {"dtScores": found["score"], "dtMatches": hits, "dtIgnore": ignored}
+            run.evalImgs = [result | {"gtIgnore": np.zeros(objects)}]
+            with contextlib.redirect_stdout(io.StringIO()):
+                run.accumulate()
+            curves.append(run.eval["precision"].ravel())
+        return np.array(curves)
+
+
+def _entries(rows: Array, column: int, *keys: str) -> list[dict[str, Any]]:
+    """Boxes as pycocotools takes them, with one more column under each of ``keys``."""
+    return [
+        {"id": number, "area": 1, "bbox": [*row[:2], row[2] - row[0], row[3] - row[1]]}
+        | dict.fromkeys(keys, row[column])
+        for number, row in enumerate(rows.tolist(), 1)
+    ]
 
 
 def _joined(parts: Sequence[bytes], dtype: np.dtype[Any]) -> tuple[Array, Array]:

@@ -139,7 +139,7 @@ def _keypoint_columns(rows: Array, classes: ClassList, counts: Sequence[int]) ->
     with np.errstate(all="ignore"):
         follows = np.corrcoef(rows.T)[:2] > 0.8
     starts = (n for n in range(5, width - 1) if follows[0, n] and follows[1, n + 1])
-    return width - next(starts, width)
+    return int(width - next(starts, width))
 
 
 def _unknown(outputs: Sequence[Array], why: str) -> UsageError:

@@ -146,5 +146,5 @@ class SetFunction(Metric):
             return _number(self._scorer.score(*map(list, zip(*some, strict=True))), "score()")
 
         masks = group_masks(len(items)) if len(items) > 1 else ()
-        partial = [score([items[n] for n in np.flatnonzero(mask)]) for mask in masks]
+        partial = [score([items[n] for n in np.flatnonzero(mask).tolist()]) for mask in masks]
         return SetScore(score(items), np.array(partial))

@@ -109,6 +109,14 @@ def stored(values: Array, tensor: Tensor) -> Array:
     return np.asarray(values, tensor.dtype)
 
 
+def share_clipped(array: Array, bounds: tuple[float, float]) -> float:
+    """The share of an array of floats that lies clearly outside a quantized range."""
+    slack = (bounds[1] - bounds[0]) / 10
+    if array.dtype.kind != "f" or not array.size:
+        return 0
+    return np.count_nonzero((array < bounds[0] - slack) | (array > bounds[1] + slack)) / array.size
+
+
 def adapt(array: Array, given: Tensor, wanted: Tensor, *, rounded: bool = True) -> Array:
     """The values of ``given`` as those of its counterpart in another build of the model."""
     if given is wanted or not is_numeric(wanted):

@@ -66,7 +66,7 @@ def test_map_a_picture_at_a_time_is_that_of_a_whole_coco_evaluation():
 
 
 def test_map_says_what_to_install(monkeypatch):
-    monkeypatch.setitem(sys.modules, "pycocotools.coco", None)
+    monkeypatch.setitem(sys.modules, "pycocotools.cocoeval", None)
     with pytest.raises(UsageError, match=r"pip install 'pytest-npu\[datasets\]'"):
         CocoEvaluator()
 

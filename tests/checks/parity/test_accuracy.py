@@ -140,6 +140,22 @@ def test_the_default_fails_a_drop_of_12_points_and_max_drop_keeps_its_meaning(fa
     assert compare(subject, x, labels=y, atol=9, max_drop=0.15).passed
 
 
+def test_a_gate_that_cannot_fail_is_a_caveat_or_inconclusive(fake, digits):
+    x, y = digits
+    misordered = np.where(np.arange(100) < 2, y, (y + 1) % 10)
+    assert compare(fake(), x, labels=misordered, atol=9).status == "inconclusive"
+    (caveat,) = compare(fake(), x, labels=misordered, atol=9, max_drop=0.03).caveats
+    assert caveat.startswith("no drop could fail, since the reference scores only 0.02")
+
+
+def test_values_that_quantization_clips_are_a_caveat(fake, digits):
+    pixels = digits[0][:12].astype(float) + 128
+    assert not compare(fake(), pixels / 255, atol=9).caveats
+    assert "were clipped to its range of 0 to 1" in compare(fake(), pixels, atol=9).caveats[-1]
+    result = compare(fake(), pixels.astype(np.uint8), preprocess={"std": 1}, atol=9)
+    assert "were clipped" in result.caveats[-1]
+
+
 def test_an_object_scores_the_whole_set(fake, digits):
     class Recall:
         name = "worst recall"

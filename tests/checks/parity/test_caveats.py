@@ -39,7 +39,7 @@ def test_an_ordinary_run_has_none(load, digits):
     results = [
         npu.compare(),
         npu.compare(inner=False),
-        npu.compare(x, labels=y),
+        npu.compare(digits[0], labels=digits[1]),
         npu.compare(x[0], max_steps=8),
         audited(npu, lambda: infer(npu, x[:1])),
         load(YOLO, board="sim-imx95-bsp6.12", convert=True).compare(),

@@ -32,6 +32,7 @@ from pytest_npu.checks.parity.values import (
     check_size,
     describe_tensor,
     listed,
+    share_clipped,
     stored,
     unrounded,
 )
@@ -39,10 +40,12 @@ from pytest_npu.checks.parity_options import ParityOptions, Preprocessing, impor
 from pytest_npu.errors import UsageError
 from pytest_npu.files import read_bytes
 from pytest_npu.model import Subgraph, Tensor
-from pytest_npu.text import count
+from pytest_npu.text import count, percent
 
 Row = tuple[Array, ...]
 _END = object()
+#: Calibration cuts off outliers on purpose. A larger share of the values is a caveat.
+_MAX_CLIPPED = 0.1
 
 
 @dataclass(frozen=True)
@@ -96,9 +99,13 @@ class Slot:
             f"given {array.dtype} {list(array.shape)}"
         )
 
+    @cached_property
+    def bounds(self) -> tuple[float, float] | None:
+        return quantizer_range(self.graph, self.source) if self.is_input else None
+
     def for_pictures(self, how: Preprocessing) -> PictureInput:
         check_size(self.shipped, self.shape)
-        return PictureInput(self.shipped, self.shape, quantizer_range(self.graph, self.source), how)
+        return PictureInput(self.shipped, self.shape, self.bounds, how)
 
     @cached_property
     def stretched(self) -> PictureInput:
@@ -138,6 +145,9 @@ class Reader:
         self._what = "inputs" if all(slot.is_input for slot in slots) else "expected"
         self._digests = digests
         self._fitted: PictureInput | None = None
+        self._samples = 0
+        #: By slot, the shares of each sample's values that quantization cut off, added up.
+        self._clipped = [0.0] * len(slots)
 
     def samples(self, data: Any) -> Iterator[Sample]:
         if is_path(data):
@@ -238,7 +248,25 @@ class Reader:
                 f"{self._what}: expected {len(slots)} arrays in a sample ({wanted}), "
                 f"given {len(item)}".replace("1 arrays", "1 array", len(slots) == 1)
             )
-        return tuple(map(Slot.take, slots, item))
+        row = tuple(map(Slot.take, slots, item))
+        self._samples += 1
+        for place, (slot, value) in enumerate(zip(slots, item, strict=True)):
+            if slot.bounds and not _is_picture(value):
+                value = value if isinstance(value, np.ndarray) else files.as_array(value)
+                self._clipped[place] += share_clipped(value, slot.bounds)
+        return row
+
+    def caveats(self) -> Iterator[str]:
+        for slot, clipped in zip(self._slots, self._clipped, strict=True):
+            if slot.bounds and clipped > _MAX_CLIPPED * self._samples:
+                yield (
+                    f"{percent(clipped / self._samples)} of the values given to input "
+                    f"{slot.shipped.name!r} were clipped to its range of {slot.bounds[0]:z.3g} to "
+                    f"{slot.bounds[1]:z.3g}: scale them as in training"
+                )
+        if unread := self._unread:
+            what = count(len(unread), "file")
+            yield f"{what} among the inputs could not be read: {listed(unread)}"
 
 
 def _is_row(item: Any) -> bool:
@@ -274,9 +302,7 @@ def given_samples(
             "labels were placed as if preprocess stretches each picture: have it return the "
             "picture's left, top, right and bottom in the input too"
         )
-    if unread := data.unread:
-        what = count(len(unread), "file")
-        caveats.append(f"{what} among the inputs could not be read: {listed(unread)}")
+    caveats += reader.caveats()
 
 
 def _labelled(reader: Reader, data: DataSet) -> Iterator[Sample]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from pytest_npu.checks.accuracy.preprocess import PictureFrame, PictureShape, fit, look_up
 from pytest_npu.checks.parity.inputs import files
-from pytest_npu.checks.parity.values import Array, describe_tensor, stored
+from pytest_npu.checks.parity.values import Array, describe_tensor, share_clipped, stored
 from pytest_npu.checks.parity_options import Preprocessing
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Tensor
@@ -71,4 +71,6 @@ class PictureInput:
                 f"preprocess a mean and deviation, as in {{'name': {how.name!r}, 'mean': 127.5, "
                 "'std': 127.5}, or a function from a PIL image to an array"
             )
-        return stored(values, tensor) if len(tensor.scales) < 2 else values
+        # Floats are quantized later, by the code that also counts how many are clipped.
+        clips = self._bounds and share_clipped(values, self._bounds)
+        return values if clips or len(tensor.scales) > 1 else stored(values, tensor)

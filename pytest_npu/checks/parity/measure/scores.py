@@ -133,7 +133,7 @@ class TaskScores:
         below = least is not None and reference.value < least
         flaw = self.metric.flaw
         cause = self._quantization_loss() or (flaw if nothing or below else None)
-        if nothing and not cause:
+        if nothing and not (cause or below):
             cause = (
                 f"even the reference scores {reference.value:.2g} in {name}, so no drop could show",
                 _CHECK_DATA,
@@ -175,7 +175,12 @@ class TaskScores:
             yield "quantization is bad on the CPU too: {}; {}".format(*metric.flaw)
         if not self._limit_use().ratio <= 1:
             return
-        if metric.is_share and SURE_DROP < reference / self.point <= MEASURED_DROP:
+        if 0 < reference <= (self.options.max_drop or 0) and not self.options.min_score:
+            yield (
+                f"no drop could fail, since the reference scores only {reference:.2g} in "
+                f"{metric.name} and max_drop is {self.allowed:g}: {_CHECK_DATA}"
+            )
+        elif metric.is_share and 0 < reference <= MEASURED_DROP * self.point:
             yield f"the reference scores only {reference:.2g} in {metric.name}: {_CHECK_DATA}"
         limit = max(RULED_OUT * self.point + self._rounding, self.options.max_drop or 0)
         if self.interval[1] > limit and self.point:
