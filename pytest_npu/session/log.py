@@ -56,6 +56,8 @@ class TestLog:
         self.prepare: Callable[[Observation], None] = lambda observation: None
         #: Failures of the board that were raised to the test, which may have caught them.
         self.errors: list[BaseException] = []
+        #: How many commands, copies of files and checks the test has run.
+        self.actions = 0
         #: The test deals with the board's failures itself.
         self.forgiven = False
         #: The kernel's log as the test last read it through ``remoteproc``, if it did.
@@ -69,6 +71,8 @@ class TestLog:
         self.extra: dict[str, Any] = {}
         #: The observations that the test has judged itself.
         self.judged: list[Observation] = []
+        #: For each program that is still running, a function that ends it and adds its models.
+        self.unfinished: list[Callable[[], None]] = []
         self.remoteprocs = Scope(lambda: device.link, self._read_events, self.rows)
         self._observations: list[Observation] = []
         self._remotes: list[RemoteInterpreter] = []
@@ -87,6 +91,10 @@ class TestLog:
     def follow(self, remote: RemoteInterpreter) -> None:
         """Count what a model's process prints from now on as this test's."""
         self._remotes.append(remote)
+
+    def add_output(self, text: str) -> None:
+        """Count what a program printed as this test's."""
+        self._npu_output += f"{text.rstrip()}\n" if text.strip() else ""
 
     def add(self, observation: Observation) -> None:
         self._observations.append(observation)

@@ -34,7 +34,7 @@ def infer(npu, samples):
 
 
 def test_an_ordinary_run_has_none(load, digits):
-    x, y = (column[:12] for column in digits)
+    x = digits[0][:12]
     npu = load()
     results = [
         npu.compare(),
