@@ -165,6 +165,7 @@ class ParityOptions(_Limits):
     )
     samples: int | None = _rule(*_COUNT)
     seed: int = _rule("a whole number, 0 or more", _number(0, math.inf, Integral), 0)
+    repeats: int | None = _rule("a whole number, 0 or more", _number(0, 10**9, Integral))
     signature: str | None = Field(default=None, description="the name of a signature")
     preprocess: Any = _rule(
         f"a function, 'module:function', {', '.join(map(repr, RESIZES))}, or a dict such as "
@@ -210,10 +211,6 @@ class ParityOptions(_Limits):
     def against_source(self) -> bool:
         """Whether the reference is the source model, and not stored outputs or another model."""
         return self.expected is None and self.reference in REFERENCES
-
-    @property
-    def may_check_operators(self) -> bool:
-        return self.inner and self.against_source
 
 
 _L = TypeVar("_L", bound=_Limits)

@@ -261,5 +261,5 @@ def test_real_detectors_get_their_published_scores(fake, shared, monkeypatch, na
         scoring_run.ComparisonRun, "measure", lambda run, some: measure(run, some[:1])
     )
     subject, yaml = fake(shared(f"field/models/{name}.tflite")), shared("field/coco/data.yaml")
-    result = compare(subject, yaml, task="map", preprocess="letterbox", inner=False)
+    result = compare(subject, yaml, task="map", preprocess="letterbox", inner=False, repeats=0)
     assert [result.task["cpu"], result.task["map50"]["npu"]] == pytest.approx(scores, abs=0.02)

@@ -12,13 +12,14 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 
 import numpy as np
 
 from pytest_npu.checks.accuracy.metric import Prediction
 from pytest_npu.checks.parity.entry_point import EntryPoint
 from pytest_npu.checks.parity.measure.comparison_run import ComparisonRun
+from pytest_npu.checks.parity.measure.probes import Shipped
 from pytest_npu.checks.parity.measure.tasks import Task
 from pytest_npu.checks.parity.reference import cache
 from pytest_npu.checks.parity.reference.runs import HostRun, NoReference, host_id, other_model
@@ -178,22 +179,21 @@ def _on_npu(
 ) -> Iterator[_Result]:
     """Stream the samples through the shipped file, so that the board works while the host does."""
     __tracebackhide__ = True
-    entry, executor = run.entry, run.subject.executor
-    shapes = [array.shape for array in entry.feed(head[0]).values()]
-    may_vary = any(-1 in theirs.shape_signature[1:] for _, theirs in entry.inputs)
-    if executor.closed or may_vary or shapes != entry.shapes(executor):
-        executor = stack.enter_context(run.subject.reopen())
+    entry, shipped = run.entry, Shipped(run.subject, run.entry, stack)
     sent: deque[Sample] = deque()
 
-    def feeds() -> Iterator[Values]:
-        for sample in chain((head.pop(0) for _ in range(len(head))), rest):
+    def feeds(samples: Iterable[Sample]) -> Iterator[Values]:
+        for sample in samples:
             sent.append(sample)
             yield entry.feed(sample)
 
-    for values in executor.run_feeds(feeds(), entry.key):
-        sample = sent.popleft()
-        yield _Result(sample, fingerprint([sample]), entry.read(values))
-    run.lost = max(run.lost, executor.partitions_lost)
+    samples = chain((head.pop(0) for _ in range(len(head))), rest)
+    for _, alike in groupby(samples, lambda sample: [array.shape for array in sample.inputs]):
+        executor = shipped.executor_for([first := next(alike)])
+        for values in executor.run_feeds(feeds(chain([first], alike)), entry.key):
+            sample = sent.popleft()
+            yield _Result(sample, fingerprint([sample]), entry.read(values))
+        run.lost = max(run.lost, executor.partitions_lost)
 
 
 def _with_hosts(

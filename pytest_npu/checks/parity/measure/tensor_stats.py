@@ -16,7 +16,7 @@ from pytest_npu.model.format import FLOAT_STEP
 from pytest_npu.text import percent
 
 #: Raise it with any change that moves a figure, so that baselines do not compare across it.
-LIMITS_VERSION = 1
+LIMITS_VERSION = 2
 #: An error may be this many times that of the twins.
 FACTOR = 3.0
 #: With no twins to ask, an error may be this share of the output's own change between samples.
@@ -139,6 +139,7 @@ class TensorStats:
         """``kept`` holds the NPU's values and the reference's, for the samples that were kept."""
         return variation.Variation(
             variation.is_constant(self._npu_changed, self._reference_changes, self.samples),
+            npu_changed=self._npu_changed,
             npu_repeats=self._net_changes <= 0,
             npu_uniform=self.selected.kind == "rounded" and variation.is_uniform(kept, self.step),
             reference_constant=not self.signal.deviation().peak,
@@ -156,12 +157,13 @@ class TensorStats:
             return f"{steps:.{0 if steps >= 100 else 1}f}".removesuffix(".0") + " steps"
         return f"{value:.3g}"
 
-    def calibrated(self) -> LimitUse:
+    def calibrated(self, leeway: float = 1) -> LimitUse:
         """The measurement that comes nearest to its limit, or goes furthest beyond it."""
         if self.broken:
             return LimitUse(math.inf, self.broken)
         if self.selected.kind == "decided":
             share, limit = self._flips / max(self.samples, 1), self._flip_limit()
+            limit = min(limit * leeway, max(limit, 0.5))
             text = f"differs in {percent(share)} of its values; close calls explain {limit:.0%}"
             return LimitUse(ratio(share, limit), text, gradual=True, guessed=not self._twin_runs)
         if self.selected.kind == "exact":
@@ -169,7 +171,7 @@ class TensorStats:
             return LimitUse(ratio(peak, 0), f"is off by {peak:g}, and no rounding goes into it")
         if self._has_no_limit:
             return LimitUse(0, "has neither twins nor a change of its own to give it a limit")
-        uses = list(self._uses(self.error))
+        uses = list(self._uses(self.error, leeway))
         if (shown := self._response.share(self.step)) is not None:
             text = f"shows {shown:.0%} of the reference's change from one input to the next"
             uses.append(LimitUse(2 * (1 - shown), text, gradual=True))
@@ -202,13 +204,14 @@ class TensorStats:
         chance = 0.02 + 1.5 / math.sqrt(max(self._values, 1))
         return min(FACTOR * twins + chance, (1 + twins) / 2 + chance / 2)
 
-    def _uses(self, error: Deviation) -> Iterator[LimitUse]:
+    def _uses(self, error: Deviation, leeway: float = 1) -> Iterator[LimitUse]:
         noise, factor, why = self.noise, FACTOR, "rounding explains"
         if not self._twin_runs:
             noise, factor, why = self.signal.deviation(), UNCALIBRATED, "the default allows"
         step = self.step
 
         def use(measured: float, limit: float, where: str) -> LimitUse:
+            limit *= leeway
             text = f"is off by {self.amount(measured)} {where}; {why} {self.amount(limit)}"
             return LimitUse(ratio(measured, limit), text, gradual=True, guessed=not self._twin_runs)
 
