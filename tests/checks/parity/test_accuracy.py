@@ -1,5 +1,6 @@
 """Whole data sets on simulated boards. tests/checks/accuracy has the parts alone."""
 
+import gc
 import json
 import tracemalloc
 
@@ -66,7 +67,7 @@ def test_every_way_to_give_the_same_data(fake, yaml, large):
         (folder / "images", {"task": "map", "preprocess": "letterbox"}),
     ]
     for inputs, options in forms:
-        result = compare(subject, inputs, inner=False, **options)
+        result = compare(subject, inputs, inner=False, repeats=0, **options)
         assert (result.task["npu"], result.samples, result.caveats) == (1, 80, []), options
     planar = fake(squares.detector(channels_first=True, quantized=False, in_pixels=True))
     assert compare(planar, yaml, inner=False).task["npu"] == 1
@@ -137,20 +138,20 @@ def test_the_default_fails_a_drop_of_12_points_and_max_drop_keeps_its_meaning(fa
     subject = fake(DIGITS, lambda outputs, n: [np.roll(outputs[0], n % 100 < 12)])
     result = compare(subject, x, labels=y, atol=9)
     assert (result.status, result.task["drop"]) == ("failed", pytest.approx(0.12, abs=0.011))
-    assert compare(subject, x, labels=y, atol=9, max_drop=0.15).passed
+    assert compare(subject, x, labels=y, atol=9, max_drop=0.15, repeats=0).passed
 
 
 def test_a_gate_that_cannot_fail_is_a_caveat_or_inconclusive(fake, digits):
     x, y = digits
     misordered = np.where(np.arange(100) < 2, y, (y + 1) % 10)
     assert compare(fake(), x, labels=misordered, atol=9).status == "inconclusive"
-    (caveat,) = compare(fake(), x, labels=misordered, atol=9, max_drop=0.03).caveats
+    (caveat,) = compare(fake(), x, labels=misordered, inner=False, max_drop=0.03).caveats
     assert caveat.startswith("no drop could fail, since the reference scores only 0.02")
 
 
 def test_values_that_quantization_clips_are_a_caveat(fake, digits):
     pixels = digits[0][:12].astype(float) + 128
-    assert not compare(fake(), pixels / 255, atol=9).caveats
+    assert not compare(fake(), pixels / 255, inner=False).caveats
     assert "were clipped to its range of 0 to 1" in compare(fake(), pixels, atol=9).caveats[-1]
     result = compare(fake(), pixels.astype(np.uint8), preprocess={"std": 1}, atol=9)
     assert "were clipped" in result.caveats[-1]
@@ -203,7 +204,9 @@ def test_mask_pictures_are_scored_on_the_picture(fake, tmp_path):
 
 def test_the_datas_digest_ignores_the_model_but_not_a_label(fake, yaml, digits):
     def data_id(subject, inputs, **options):
-        return compare(subject, inputs, samples=4, atol=9, **options).score_records()[0]["data_id"]
+        return compare(subject, inputs, samples=4, atol=9, repeats=0, **options).score_records()[0][
+            "data_id"
+        ]
 
     other = fake(squares.detector(quantized=False, channels_first=True))
     assert data_id(fake(DETECTOR), yaml) == data_id(other, yaml, preprocess={"std": 255})
@@ -234,7 +237,9 @@ def test_pictures_are_never_all_in_memory(fake, large, monkeypatch):
 
     def stream():
         for number in range(72):
-            held[number] = tracemalloc.get_traced_memory()[0]
+            if number in (31, 71):
+                gc.collect()
+                held[number] = tracemalloc.get_traced_memory()[0]
             yield squares.scene(number)[0]
 
     subject = fake(DETECTOR)
