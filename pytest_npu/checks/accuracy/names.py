@@ -11,8 +11,8 @@ from pytest_npu.errors import UsageError
 
 
 def normalized(name: str) -> str:
-    """macOS stores an accented letter as two characters, and editors as one."""
-    return unicodedata.normalize("NFC", name)
+    """macOS stores an accented letter as two characters, and spreadsheets have other spaces."""
+    return unicodedata.normalize("NFKC", name)
 
 
 class NameIndex:
