@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from pytest_npu.checks.accuracy.labels import ClassList
+from pytest_npu.checks.accuracy.preprocess import PictureFrame
 from pytest_npu.errors import UsageError
 from pytest_npu.model import Tensor
 from pytest_npu.runtime.values import Array as Array
@@ -37,6 +39,11 @@ class Sample:
     label: Any = None
     #: The file that it came from.
     name: str = ""
+    #: Of the item as it was given, if a task needs to know.
+    digest: bytes = b""
+    frame: PictureFrame = PictureFrame()  # noqa: RUF009
+    #: The classes of its data set.
+    classes: ClassList = ClassList()  # noqa: RUF009
 
 
 def fingerprint(samples: Iterable[Sample], *context: object) -> str:
@@ -100,6 +107,14 @@ def stored(values: Array, tensor: Tensor) -> Array:
         limits = np.iinfo(tensor.dtype)
         values = np.clip(np.rint(unrounded(values, tensor)), limits.min, limits.max)
     return np.asarray(values, tensor.dtype)
+
+
+def share_clipped(array: Array, bounds: tuple[float, float]) -> float:
+    """The share of an array of floats that lies clearly outside a quantized range."""
+    slack = (bounds[1] - bounds[0]) / 10
+    if array.dtype.kind != "f" or not array.size:
+        return 0
+    return np.count_nonzero((array < bounds[0] - slack) | (array > bounds[1] + slack)) / array.size
 
 
 def adapt(array: Array, given: Tensor, wanted: Tensor, *, rounded: bool = True) -> Array:

@@ -103,7 +103,7 @@ def reference_name(options: ParityOptions) -> str:
 
 
 @once
-def _host(runtime_package: str) -> tuple[str, str]:
+def host_id(runtime_package: str) -> tuple[str, str]:
     return version(runtime_package), platform.machine()
 
 
@@ -135,7 +135,7 @@ class References:
         self._board: Executor | None = None
         self._other = None
         if options.reference not in REFERENCES:
-            self._other = HostRun(_other_model(shipped, options), "reference", stack)
+            self._other = HostRun(other_model(shipped, options), "reference", stack)
         self._stands_in = not options.against_source
         #: Why the source cannot be run on the host, once that is known.
         self.problem = "" if subject.source else "its source is not known"
@@ -187,7 +187,7 @@ class References:
         whole = last and not self._seen
         key = ""
         if whole or (not self._entry.source.stateful and self._seen < SETTLED_AFTER):
-            entry, host = self._entry, _host(self._entry.model.format.runtime_package)
+            entry, host = self._entry, host_id(self._entry.model.format.runtime_package)
             key = fingerprint(
                 samples, entry.model.sha256, entry.graph.index, len(twins), self._kernels, host
             )
@@ -229,7 +229,7 @@ class References:
         return runs
 
 
-def _other_model(shipped: EntryPoint, options: ParityOptions) -> EntryPoint:
+def other_model(shipped: EntryPoint, options: ParityOptions) -> EntryPoint:
     entry = EntryPoint.between(shipped.source, Model.load(options.reference), shipped.graph.index)
     for ours, theirs in entry.inputs + entry.outputs:
         if ours.size != theirs.size and ours.shape and theirs.shape and not ours.is_padded:
