@@ -1,11 +1,8 @@
-"""The tap in a container, and on the emulated arm64 board."""
+"""The tap in a container. tests/app/test_matrix.py takes it to the emulated arm64 board."""
 
 import shlex
 import subprocess
 
-import pytest
-
-from benchmarks.boards import Boards, Unavailable
 from fixtures.app import NO_DEVICE, SCRIPT
 from fixtures.sim import DIGITS
 from pytest_npu.model import Model
@@ -41,26 +38,3 @@ def test_in_a_podman_container(tap, podman, tmp_path):
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr
     check(tmp_path, done.stdout, DIGITS, (11, 12))
-
-
-@pytest.mark.lab
-def test_on_the_emulated_board(built, lacking, public_model, tmp_path):
-    model, delegate = public_model("mobilenet_v1_0.25_128_quant"), "libemulated_delegate.so"
-    programs, library = built("aarch64")
-    with Boards(tmp_path) as boards:
-        try:
-            link, work = boards.emulated.link, boards.emulated.folder
-        except Unavailable as error:
-            lacking(f"an emulated lab: {error}")
-        for path in (*programs.files, library, SCRIPT, model):
-            link.put(path, f"{work}/{path.name}")
-        tap = environment(f"{work}/{library.name}", f"{work}/record", f"/usr/lib/{delegate}")
-        exports = shlex.join(map("=".join, tap.items()))
-        steps = both_programs("./classify", SCRIPT.name, f"--delegate={delegate}", model.name)
-        start = f"cd {work} && mkdir record && chmod +x classify && export {exports}"
-        done = link.run(f"{start}; {steps}", timeout=600)
-        assert done.ok, done.stderr
-        (tmp_path / "record").mkdir()
-        for name in link.run(f"ls {work}/record").stdout.split():
-            link.get(f"{work}/record/{name}", tmp_path / "record" / name)
-    check(tmp_path / "record", done.stdout, model, (29, 31))
