@@ -19,6 +19,7 @@ _HUNG_SECONDS, _HUNG_FACTOR = 2.0, 10
 _CRASHES = (132, 134, 135, 136, 139)
 _NO_CPU_TIME = "only the NPU's jobs are timed in a program, and nothing on the CPU"
 _UNWATCHED = "The tap cannot see a static or setuid program, or one started by sudo or env -i."
+_ONLY_ONE = "only one inference ran on the NPU; any others ran without the delegate, unseen"
 _NO_FILE = "the model was loaded from memory or its file is gone; name it in models= (--model)"
 
 
@@ -103,9 +104,12 @@ def _add_runs(seen: ProgramObservation, runs: Runs, entries: set[int]) -> None:
     inner = [run for run in every if run not in outer and run.inferences]
     seen.runs = runs
     # Where only a loop's body is on the NPU, its runs are all that can be counted.
-    seen.inferences = sum(run.inferences for run in outer) or max(
-        (run.inferences for run in inner), default=0
-    )
+    counted = [run for run in outer if run.inferences]
+    counted = counted or sorted(inner, key=lambda run: run.inferences)[-1:]
+    seen.inferences = sum(run.inferences for run in counted)
+    seen.sampled = sum(min(len(run.samples), run.inferences) for run in counted)
+    if seen.inferences == 1:
+        seen.caveats.append(_ONLY_ONE)
     seen.counts_inferences = any(run.partitions for run in every)
     seen.partitions_lost = sum(len(run.partitions) for run in every if run.undone)
     seen.swallowed = next(failures(seen.program, every), None)
@@ -113,7 +117,7 @@ def _add_runs(seen: ProgramObservation, runs: Runs, entries: set[int]) -> None:
     if seen.program.status is not None and any(run.unfinished_since for run in every):
         seen.caveats.append("a process of the program ended during a job, and may have crashed")
     if seen.counts_inferences and not seen.inferences:
-        seen.idle = _never_ran(every)
+        seen.idle = _never_ran(seen.name, every)
     if inner:
         seen.untimed = "some jobs run in a loop or a branch, and cannot be summed for an inference"
     elif timed := [_latency(run) for run in outer if run.times_ms]:
@@ -152,11 +156,11 @@ def failures(program: Program, runs: Sequence[GraphRun]) -> Iterator[Problem]:
         yield Problem("The program went on after a job failed on the NPU.", finding)
 
 
-def _never_ran(runs: Sequence[GraphRun]) -> Problem:
+def _never_ran(name: str, runs: Sequence[GraphRun]) -> Problem:
     cause = "the delegate took the model, and no inference on it was completed"
     remedy = "Give the program frames to work on, and time enough for the first."
     finding = Finding("no-inference", "error", cause, remedy)
     if any(run.prepare_failures for run in runs):
         cause = "the delegate took the model, and then could not prepare it"
         finding = Finding("graph-rejected", "error", cause, "See the program's output.")
-    return Problem("The program never ran an inference on the NPU.", finding)
+    return Problem(f"The program never ran an inference of {name} on the NPU.", finding)

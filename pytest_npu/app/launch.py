@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import shlex
-import signal
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,26 +11,21 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from pytest_npu.app import arguments, from_tap
+from pytest_npu.app import arguments, ending, from_tap
 from pytest_npu.app.arguments import Command, Paths
-from pytest_npu.app.observation import Program, ProgramObservation
+from pytest_npu.app.observation import LINES_SHOWN, Program, ProgramObservation
 from pytest_npu.app.observe import observe
 from pytest_npu.app.process import Process
 from pytest_npu.app.workspace import Workspace, machine_of
-from pytest_npu.diagnosis import diagnose
+from pytest_npu.diagnosis import diagnose, most_relevant
 from pytest_npu.errors import BoardError, BoardTimeout, LinkLost, UsageError
-from pytest_npu.findings import Finding
+from pytest_npu.findings import Finding, describe
 from pytest_npu.session.board import Board
 from pytest_npu.session.loading import NotLoaded, Plan, check_before_loading
 from pytest_npu.stacks import compiler_of
 from pytest_npu.stacks.kernel import shows_work
 from pytest_npu.tap import NoCompiler, Record, build_tap, environment
 from pytest_npu.text import printable
-
-_STATUS_HINTS = {
-    126: "Check that the program is executable, and built for the board.",
-    127: "Name a program from `files` as ./NAME, and check that the board has its libraries.",
-}
 
 
 class Launch:
@@ -135,9 +129,15 @@ class Launch:
     def _raise(self, error: BoardError, hints: Sequence[Finding] = ()) -> NoReturn:
         __tracebackhide__ = True
         texts = self.process.texts() if hasattr(self, "process") else ()
-        output = "\n".join(line[:300] for line in "\n".join(texts).splitlines() if line)
-        self._log.errors.append(self._log.explain(error, self._rows, output, hints))
-        raise self._log.errors[-1] from None
+        lines = [line[:300] for line in "\n".join(texts).splitlines() if line]
+        error = self._log.explain(error, self._rows, "\n".join(lines), hints)
+        findings = [ending.demote_own_exception(f, "\n".join(texts)) for f in error.findings]
+        if findings != list(error.findings):
+            rows = [*self._rows, ("output", "\n".join(lines[-LINES_SHOWN:]))]
+            headline = str(error).partition("\n")[0]
+            error = type(error)(describe(headline, rows, most_relevant(findings)), findings)
+        self._log.errors.append(error)
+        raise error from None
 
     def finish(self, overdue: str = "") -> None:
         """Stop the program, observe it and clear up. ``overdue`` says what it failed to do."""
@@ -177,8 +177,9 @@ class Launch:
             hung = any(hint.id == "npu-timeout" for hint in hints)
             findings = [] if hung else [Finding("program-failed", "error", cause, remedy)]
             self._raise((BoardTimeout if hung else BoardError)(overdue, findings), hints)
-        if overdue or (self._check and program.status):
-            self._raise(_ended(overdue, program.status or 0), hints)
+        exception = ending.uncaught_exception(program.output)
+        if overdue or (self._check and (program.status or exception)):
+            self._raise(ending.failure(overdue, program.status or 0, exception), hints)
 
     def _record(self) -> Record:
         if isinstance(self._tap, NoCompiler):
@@ -212,12 +213,3 @@ class Launch:
     def close(self) -> None:
         """End the program and remove its folder, without a look at what it did."""
         self._cleanup.close()
-
-
-def _ended(headline: str, status: int) -> BoardError:
-    how = f"ended with status {status}"
-    if status - 128 in list(signal.Signals):
-        how += f" ({signal.Signals(status - 128).name})"
-    remedy = _STATUS_HINTS.get(status, "See its output. check=False allows any status.")
-    finding = Finding("program-failed", "error", f"the command {how}", remedy)
-    return BoardError(headline or f"The program {how}.", [finding])

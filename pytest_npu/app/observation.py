@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 from pytest_npu.app.partitions import compare_partitions
@@ -20,13 +17,14 @@ from pytest_npu.findings import Finding, describe
 from pytest_npu.session.device import Device
 from pytest_npu.session.loading import Plan
 from pytest_npu.session.log import TestLog
+from pytest_npu.session.npu_model import artifacts_folder
 from pytest_npu.tap import GraphRun
-from pytest_npu.text import percent
+from pytest_npu.text import count, percent
 
 #: The runs of each subgraph that the delegate was offered.
 Runs = Mapping[int, tuple[GraphRun, ...]]
 
-_LINES_SHOWN = 8
+LINES_SHOWN = 8
 
 
 class Problem(NamedTuple):
@@ -61,7 +59,7 @@ class Program:
     @property
     def last_lines(self) -> str:
         lines = [line[:300] for line in self.output.splitlines() if line.strip()]
-        return "\n".join(lines[-_LINES_SHOWN:])
+        return "\n".join(lines[-LINES_SHOWN:])
 
     def not_on_the_npu(self, environments: Iterable[Mapping[str, str]]) -> Problem | None:
         """What would have sent the delegate's work elsewhere, such as to the GPU."""
@@ -86,6 +84,10 @@ class ProgramObservation(Observation):
     elsewhere: Problem | None = None
     #: False if only the logs and the kernel speak for the model.
     watched = True
+    #: False if the kernel saw the NPU at work, but that may have been on another model.
+    vouched = True
+    #: How many of the inferences the tap kept, for parity.
+    sampled = 0
     #: Why there are no frames to compare, if the tap did not see the model.
     unseen = ""
     #: How to make the share known, where the remedy is not that for an interpreter.
@@ -115,6 +117,11 @@ class ProgramObservation(Observation):
     def ran_on_npu(self) -> bool:
         return super().ran_on_npu and not self.elsewhere
 
+    def refresh(self) -> None:
+        """Put the counts in the run record. Without the tap they are not known."""
+        if self.watched:
+            self.facts = {**self.facts, "inferences": self.inferences, "sampled": self.sampled}
+
     def _fail(self, problem: Problem) -> NoReturn:
         __tracebackhide__ = True
         proof = filter(is_proof, self.program.all_findings)
@@ -138,6 +145,10 @@ class ProgramObservation(Observation):
             finding = Finding("delegation-unknown", "error", self.delegation.doubt, self.to_count)
             headline = f"NPU delegation is not known; at least {percent(minimum)} is required."
             self._fail(Problem(headline, finding))
+        if limits and minimum != 0 and not self.vouched:
+            cause = "the kernel saw the NPU at work, and does not say on which of the models"
+            finding = Finding("delegation-unknown", "error", cause, self.to_count)
+            self._fail(Problem(f"Nothing shows that {self.name} ran on the NPU.", finding))
         super().require_share(**limits)
 
     def require_npu(self) -> None:
@@ -153,19 +164,15 @@ class ProgramObservation(Observation):
 
     def compare(self, **options: Any) -> Parity:
         __tracebackhide__ = True
+        program = self.program
+        identity = f"{program.command} {self.name}"
+        artifacts = artifacts_folder(program.device, program.log.name, self.name, identity)
+        coverage = compared(self.sampled, self.inferences)
         return self.add_parity(
             compare_partitions(
-                self.plan, self.runs, self.unseen, self.rows, self._artifacts(), options
+                self.plan, self.runs, self.unseen, self.rows, artifacts, options, coverage=coverage
             )
         )
-
-    def _artifacts(self) -> Path:
-        program = self.program
-        label = f"{program.log.name.rpartition('::')[2]}-{Path(self.name).stem}"
-        unique = f"{program.log.name} {program.device.profile.name} {program.command} {self.name}"
-        digest = hashlib.sha256(unique.encode(errors="replace")).hexdigest()[:8]
-        name = re.sub(r"[^A-Za-z0-9_.]+", "-", label).strip("-.")[:80]
-        return program.device.settings.artifacts / f"{name}-{digest}"
 
     def measure_parity(self, inputs: Any, options: Mapping[str, Any]) -> Iterator[Parity]:
         __tracebackhide__ = True
@@ -179,6 +186,10 @@ class ProgramObservation(Observation):
             finding = Finding("evidence-unavailable", "error", self.unseen or self.untimed)
             self._fail(Problem("The latency of the NPU's jobs is not known.", finding))
         return self.latency
+
+
+def compared(sampled: int, inferences: int) -> str:
+    return f"{sampled} of {count(inferences, 'inference')} compared"
 
 
 def unknown_share(uses_npu: bool | None, doubt: str) -> Delegation:

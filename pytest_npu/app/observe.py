@@ -26,14 +26,11 @@ def observe(
     found += [from_tap.observe_unknown(program, run) for run in _unassigned(record, plans)]
     for seen in found:
         seen.caveats += [f"the tap missed something: {doubt}" for doubt in record.doubts]
-    absent = [
-        plan
-        for plan in declared
-        if not (model2runs[plan.model] or arguments.is_a_source(plan, plans))
-    ]
+    expected = [p for p in plans if model2runs[p.model] or not arguments.is_a_source(p, plans)]
+    absent = [plan for plan in declared if plan in expected and not model2runs[plan.model]]
     if absent or not found:
         if why := _why_blind(program, record):
-            found += from_logs.observe_logs(program, absent, kernel_saw_work, why)
+            found += from_logs.observe_logs(program, absent, expected, kernel_saw_work, why)
         else:
             unused: Sequence[Plan | None] = absent or [None]
             found += [from_tap.observe_absence(program, plan, record) for plan in unused]

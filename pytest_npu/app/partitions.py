@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -35,8 +36,13 @@ def compare_partitions(
     rows: Rows,
     artifacts: Path,
     keywords: Mapping[str, Any],
+    *,
+    coverage: str,
 ) -> Parity:
-    """The worst result of all partitions. ``unseen`` says why the tap has no frames, if so."""
+    """The worst result of all partitions.
+
+    ``unseen`` says why the tap has no frames, if so, and ``coverage`` how many of them it has.
+    """
     __tracebackhide__ = True
     options, defaults = check_options(**keywords), check_options()
     for name in _NOT_FOR_PROGRAMS:
@@ -67,7 +73,8 @@ def compare_partitions(
     ):
         if own is not None:
             where = (*rows, ("part", f"NPU partition {label}, {_span(part)}"))
-            results.append(compare_observed(part, samples, own, where, artifacts))
+            result = compare_observed(part, samples, own, (*where, ("frames", coverage)), artifacts)
+            results.append(replace(result, summary=f"{result.summary}, {coverage}"))
     return combine(results) if results else inconclusive("no inference on the NPU was compared", "")
 
 

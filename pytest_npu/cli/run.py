@@ -7,6 +7,7 @@ import contextlib
 
 from pytest_npu.app.arguments import check_seconds
 from pytest_npu.app.handles import NpuApp
+from pytest_npu.app.observation import ProgramObservation, compared
 from pytest_npu.checks.observation import Observation
 from pytest_npu.checks.table import get_check
 from pytest_npu.errors import BoardError, CheckFailed, UsageError
@@ -34,7 +35,7 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("give the command after --, such as: -- python3 detect.py")
     check_seconds(**{"--seconds": args.seconds})
     wanted = get_check("delegation").parse({"min_ratio": args.min_ratio, "by": args.by})
-    requirements = Requirements({"delegation": [wanted]})
+    requirements = Requirements({} if args.min_ratio is None else {"delegation": [wanted]})
     with contextlib.ExitStack() as stack:
         # No agent is started: a program needs none, and importing the runtime takes seconds.
         opening = open_board(request_from(args), container=args.npu_container, agent=False)
@@ -55,26 +56,40 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _models(log: TestLog) -> list[ProgramObservation]:
+    return [seen for seen in log.observations if isinstance(seen, ProgramObservation)]
+
+
 def _judge(requirements: Requirements, log: TestLog) -> None:
     """Raise for a poor share or wrong results. A comparison that cannot tell is a caveat."""
     requirements.judge(log)
-    for seen in log.observations:
+    for seen in _models(log):
         for parity in seen.measure_parity(None, {}):
             if parity.status == "failed":
                 parity.require()
-            elif not parity.passed:
+            elif not parity.passed and seen.watched:
                 seen.caveats.append(f"parity is inconclusive: {parity.findings[0].cause}")
 
 
-def _summary(log: TestLog) -> str:
-    models, found = log.observations, caveats(log)
-    headline = "The program used the NPU"
+def _headline(models: list[ProgramObservation]) -> str:
+    """It claims no more than was shown of every model."""
+    if any(seen.delegation.uses_npu is False for seen in models):
+        return "The program passed, since --min-ratio 0 allows a run on the CPU"
     if not all(seen.delegation.uses_npu for seen in models):
-        headline = "The program passed, since --min-ratio 0 allows a run on the CPU"
-    elif not all(seen.inferences for seen in models):
-        headline = "The program gave its work to the NPU's delegate"
-    elif all(seen.parity for seen in models):
-        headline += ", and its results match the CPU's"
+        return "The program passed, since --min-ratio 0 allows an unknown share"
+    if not all(seen.vouched for seen in models):
+        return "The NPU worked, but nothing shows on which of the program's models"
+    if not all(seen.inferences for seen in models):
+        return f"The delegate took {count(len(models), 'model')}, but no inference is proven"
+    if not all(seen.parity for seen in models):
+        return "The program used the NPU"
+    coverage = compared(sum(s.sampled for s in models), sum(s.inferences for s in models))
+    return f"The program used the NPU, and its results match the CPU's ({coverage})"
+
+
+def _summary(log: TestLog) -> str:
+    models, found = _models(log), caveats(log)
+    headline = _headline(models)
     headline += f", with {count(len(found), 'caveat')}." if found else "."
     rows = [*log.rows, *(row for seen in models for row in _rows(seen))]
     return describe(headline, [*rows, *(("caveat", caveat) for caveat in found)])

@@ -32,6 +32,7 @@ def properties(entry: Entry) -> list[tuple[str, str]]:
         found.append((prefix, model["name"]))
         found += [(f"{prefix}.{n}", model.get(n)) for n in ("sha256", "loaded", "ran_on_npu")]
         # Set only for a program, whose latency is that of the NPU's jobs.
+        found += [(f"{prefix}.{n}", model.get(n)) for n in ("inferences", "sampled")]
         found.append((f"{prefix}.in_program", model.get("in_program") or None))
         found.append(
             (f"{prefix}.latency.jobs_only", (model.get("latency") or {}).get("jobs_only") or None)

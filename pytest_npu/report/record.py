@@ -181,6 +181,9 @@ class ModelRecord(_Part):
     loaded: bool = True
     #: A program ran it, and not an interpreter of the test.
     in_program: bool = False
+    #: Of a watched program: its inferences on the NPU, and how many of them were kept for parity.
+    inferences: Count | None = None
+    sampled: Count | None = None
     #: An inference succeeded and the NPU had a part in it. Older records do not say.
     ran_on_npu: bool | None = None
     #: The file that was loaded. It differs from the given one if the plugin converted the model.

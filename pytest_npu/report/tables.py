@@ -22,7 +22,10 @@ _PARITY_RANK = {"failed": 2, "inconclusive": 1}
 
 @dataclass
 class ModelRow:
-    """One model on one board. If several tests loaded it, the row shows the worst figures."""
+    """One model on one board. If several tests loaded it, the row shows the worst figures.
+
+    Loads that left the whole model on the CPU have a row of their own.
+    """
 
     tests: dict[str, TestRecord] = field(default_factory=dict)
     loads: list[ModelRecord] = field(default_factory=list)
@@ -60,6 +63,12 @@ class ModelRow:
     def timed(self) -> ModelRecord:
         """The slowest load."""
         return max(self.loads, key=lambda load: load.latency.median_ms if load.latency else -1)
+
+    @property
+    def inferences(self) -> str:
+        """How many a program ran on the NPU, in the run with the fewest."""
+        counts = [load.inferences for load in self.loads if load.inferences is not None]
+        return count(min(counts), "inference") if counts else ""
 
     @property
     def kernel_evidence(self) -> tuple[str, ...]:
@@ -103,13 +112,15 @@ class ModelRow:
         share = "unknown" if placed.ratio is None else percent(placed.ratio)
         if placed.npu_ops is not None:
             share = f"{placed.npu_ops}/{placed.total_ops} ({share})"
+        checked, timing = self.checked, _latency_cell(latency) if latency else "not timed"
+        sampled = f", {checked.sampled} of {checked.inferences} compared" * bool(checked.sampled)
         return (
             self.name,
             share,
             "-" if placed.mac_ratio is None else percent(placed.mac_ratio),
             "-" if placed.partitions is None else str(placed.partitions),
-            _parity_cell(parity) if parity else "not checked",
-            _latency_cell(latency) if latency else "not timed",
+            _parity_cell(parity) + sampled if parity else "not checked",
+            ", ".join(filter(None, (timing, self.inferences))),
             wording.times(latency.speedup) if latency and latency.speedup is not None else "-",
             self.tally,
         )
@@ -126,13 +137,18 @@ def _parity_cell(parity: record.ParityRecord) -> str:
     return word or parity.status
 
 
+def _on_cpu(model: ModelRecord) -> bool:
+    return model.delegation is not None and model.delegation.ratio == 0
+
+
 def model_rows(run: RunRecord) -> dict[str, list[ModelRow]]:
     """The rows of each board. Models with a failed test come first."""
-    board2rows: dict[str, dict[tuple[str, str, bool], ModelRow]] = {}
+    board2rows: dict[str, dict[tuple[str, str, bool, bool], ModelRow]] = {}
     for test in run.tests:
         for model in test.models if test.board and not test.conformance else ():
             rows = board2rows.setdefault(test.board or "", {})
-            row = rows.setdefault((model.label, model.sha256, model.converted), ModelRow())
+            key = model.label, model.sha256, model.converted, _on_cpu(model)
+            row = rows.setdefault(key, ModelRow())
             row.tests[test.id] = test
             row.loads.append(model)
     return {
@@ -217,10 +233,19 @@ def caveats(tests: Sequence[TestRecord]) -> dict[str, dict[int, TestRecord]]:
 
 
 def unused_notes(run: RunRecord, quote: Quote = str) -> list[str]:
-    """A sentence for each named board on whose NPU no model ran."""
+    """A sentence for each named board on whose NPU no model is known to have run."""
     reached = {board.kind for board in run.boards.values()}
+    unwatched = {
+        run.kind(test)
+        for test in run.tests
+        for model in test.models
+        if model.in_program and model.inferences is None and not _on_cpu(model)
+    }
     return [
-        f"NOTHING RAN on the NPU of {quote(kind)}: "
+        f"It is NOT KNOWN whether a model ran on the NPU of {quote(kind)}: "
+        "a program was not watched."
+        if kind in unwatched
+        else f"NOTHING RAN on the NPU of {quote(kind)}: "
         + ("no test ran a model there." if kind in reached else "no test reached the board.")
         for kind in run.npu_unused
     ]

@@ -22,6 +22,7 @@ from pytest_npu.errors import BoardError, CheckFailed, NpuError
 from pytest_npu.model import Model
 from pytest_npu.runtime import Inference, RemoteInterpreter
 from pytest_npu.runtime.executor import Partitions
+from pytest_npu.session.device import Device
 from pytest_npu.session.loaded_model import LoadedModel
 from pytest_npu.session.loading import convert_copy
 from pytest_npu.session.log import TestLog
@@ -111,20 +112,22 @@ class NpuModel(LoadedModel):
             open_npu=open_npu,
             reopen=lambda: self.open(plan.model, plan.options),
             open_cpu=self.open_cpu,
-            artifacts=self._artifacts(),
+            artifacts=artifacts_folder(
+                device, self.current_log().name, plan.given.name, plan.model.sha256
+            ),
             rows=plan.rows,
             say=device.say,
             converted_from=plan.given if plan.given is not plan.model else None,
         )
 
-    def _artifacts(self) -> Path:
-        """A folder that no other test, and no other model of the same name, shares."""
-        test, plan = self.current_log().name, self.plan
-        label = f"{test.rpartition('::')[2]}-{Path(plan.given.name).stem}"
-        unique = f"{test} {self.device.profile.name} {plan.model.sha256}"
-        digest = hashlib.sha256(unique.encode(errors="replace")).hexdigest()[:8]
-        name = re.sub(r"[^A-Za-z0-9_.]+", "-", label).strip("-.")[:80]
-        return self.device.settings.artifacts / f"{name}-{digest}"
+
+def artifacts_folder(device: Device, test: str, model: str, identity: str) -> Path:
+    """A folder that no other test shares. ``identity`` tells models of one name apart."""
+    label = f"{test.rpartition('::')[2]}-{Path(model).stem}"
+    unique = f"{test} {device.profile.name} {identity}"
+    digest = hashlib.sha256(unique.encode(errors="replace")).hexdigest()[:8]
+    name = re.sub(r"[^A-Za-z0-9_.]+", "-", label).strip("-.")[:80]
+    return device.settings.artifacts / f"{name}-{digest}"
 
 
 class LiveObservation(Observation):

@@ -100,7 +100,7 @@ class Requirements:
 
 
 def _judge_logs(log: TestLog, evidence: Evidence) -> None:
-    """Raise if the logs prove a failure that the runtime kept quiet about."""
+    """Raise if the logs prove a failure that the runtime kept quiet about. Note what may be one."""
     __tracebackhide__ = True
     models = log.observations
     if models and not log.saw_everything:
@@ -110,6 +110,12 @@ def _judge_logs(log: TestLog, evidence: Evidence) -> None:
         rows = models[0].rows if len(models) == 1 else log.rows
         headline = "The test ran to its end, but the board reported a failure."
         raise CheckFailed(describe(headline, rows, most_relevant(proof)), proof)
+    log.caveats += [
+        f"the logs have an error that no rule knows: {line}"
+        for finding in rank(evidence.findings)
+        if (finding.id, finding.severity) == ("unrecognised", "error") and not log.forgiven
+        for line in finding.evidence.splitlines()
+    ]
 
 
 def _meant(finding: Finding, log: TestLog) -> bool:

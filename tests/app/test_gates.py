@@ -7,7 +7,7 @@ import pytest
 
 from fixtures.app import SCRIPT
 from fixtures.project import by_name
-from fixtures.sim import DIGITS, simulated
+from fixtures.sim import DIGITS, YOLO, simulated
 from pytest_npu.board.catalog import load_profile
 from pytest_npu.model import Model
 from pytest_npu.stacks import all_stacks
@@ -20,6 +20,7 @@ HEAD = f"""
 import shutil
 from pytest_npu import BoardError, CheckFailed, UsageError
 SCRIPT = {str(SCRIPT)!r}
+YOLO = {str(YOLO)!r}
 NAME = Path(MODEL).name
 
 @pytest.fixture
@@ -118,6 +119,24 @@ def test_failed_from_a_buffer(npu_app, line):
 def test_failed_never_stopped(npu_app):
     npu_app.start("echo ready; sleep 100").wait_for("ready")
 
+def test_failed_behind_a_pipe(npu_app):
+    npu_app.run("python3 -c '{}[1]' 2>&1 | tee log")
+
+def test_passed_with_a_strange_error(classify):
+    classify(f"{NAME}; python3 -c '{{}}[2]'", check=False)
+
+def test_passed_with_a_strange_error_forgiven(classify, npu_board):
+    npu_board.forgive()
+    classify(f"{NAME}; echo ERROR: no camera")
+
+def test_passed_probe(classify):
+    classify(f"--frames=1 {NAME}")
+
+def test_passed_sampled(classify):
+    parity = classify(f"--frames=200 {NAME}").models[0].assert_parity()
+    coverage = f"{parity.samples} of 200 inferences compared"
+    assert parity.samples <= 15 and coverage in parity.summary and coverage in parity.message
+
 def test_passed_unwatched(npu_app, line):
     (model,) = npu_app.run(f"unset LD_PRELOAD; {line} {NAME}", files=[SCRIPT, MODEL]).models
     assert (model.inferences, model.delegation.ratio) == (None, None)
@@ -126,6 +145,13 @@ UNWATCHED = """
 @requires_delegation(min_ratio=0.5)
 def test_passed_by_the_count(classify):
     assert classify().models[0].compare().status == "inconclusive"
+
+def test_failed_second_model(classify):
+    classify(files=[MODEL, YOLO])
+
+def test_failed_second_model_of_one_size(classify):
+    Path("twin.tflite").write_bytes(Path(MODEL).read_bytes() + bytes(16))
+    classify(files=[MODEL, "twin.tflite"])
 
 def test_failed_on_the_cpu(npu_app, npu_interpreter):
     npu = npu_interpreter(MODEL)
@@ -145,6 +171,14 @@ def test_failed_swallowed(classify):
 def test_failed_no_model(classify):
     shutil.copy(MODEL, "model.bin")
     classify("model.bin", files=["model.bin"])
+"""
+BY_THE_KERNEL = """
+def test_passed_unmarked(classify):
+    classify(files=[MODEL, YOLO])
+
+@requires_delegation
+def test_failed_marked(classify):
+    classify(files=[MODEL, YOLO])
 """
 CONVERTED = """
 @requires_delegation(min_ratio=0.9)
@@ -188,11 +222,18 @@ def test_a_watched_script(project):
             "speedup": ["speedup over the board's CPU is unknown", "the NPU's jobs only"],
             "from_a_buffer": ["delegation-unknown", "name it in models="],
             "never_stopped": ["never loaded the delegate"],
+            "behind_a_pipe": ["did not catch an exception", "program-failed", "KeyError: 1"],
         },
     )
     caveats = {row["name"]: row["npu"]["caveats"] for row in result.rows if row["npu"]["caveats"]}
-    assert list(caveats) == ["test_passed_unwatched"]
-    assert "judged by the logs and the kernel" in caveats["test_passed_unwatched"][-1]
+    assert "judged by the logs and the kernel" in caveats.pop("test_passed_unwatched")[-1]
+    assert "only one inference ran on the NPU" in caveats.pop("test_passed_probe")[0]
+    assert caveats == {
+        "test_passed_with_a_strange_error": [
+            "the logs have an error that no rule knows: KeyError: 2"
+        ]
+    }
+    assert "doctor" not in result.texts["test_failed_behind_a_pipe"]
     for shown in (result.text, *((project.path / f"run.{k}").read_text() for k in ("html", "md"))):
         assert "(program)" in shown.replace("\\", "") and "(NPU jobs)" in shown.replace("\\", "")
 
@@ -223,13 +264,24 @@ def test_a_host_with_no_compiler(project):
         by_name(result),
         {
             "on_the_cpu": ["Nothing shows that the program used the NPU", "no working C compiler"],
+            "second_model": [f"Nothing shows that the program used the NPU for {YOLO}"],
+            "second_model_of_one_size": [
+                f"Nothing shows that the program used the NPU for {DIGITS}"
+            ],
             "nothing_taken": ["0 of 12 operators"],
             "swallowed": ["npu-timeout"],
             "no_model": ["NPU delegation is not known"],
         },
     )
     caveat = " ".join(result.rows[0]["npu"]["caveats"])
-    assert "whether an inference ran" in caveat and "no working C compiler" in caveat
+    assert "whether an inference ran" in caveat and caveat.count("no working C compiler") == 1
+    assert "shows no graph" not in result.text
+
+    # This delegate prints no count, and the kernel does not say which model ran.
+    project.tests(HEAD + BY_THE_KERNEL)
+    result = project.run("--board=sim-imx8mp")
+    check(by_name(result), {"marked": ["does not say on which of the models"]})
+    assert "NOT KNOWN whether a model ran" in result.text and "NOTHING RAN" not in result.text
 
 
 @pytest.mark.parametrize("board", ["sim-imx95", "sim-imx93", "sim-imx8mp", "sim-imx95-bsp6.12"])
