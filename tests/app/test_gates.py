@@ -35,7 +35,7 @@ def classify(npu_app, line):
 """
 WATCHED = """
 @requires_delegation(min_ratio=0.9, by="macs")
-@requires_parity
+@requires_parity(repeats=8)
 @requires_latency(max_ms=1000)
 def test_passed_with_an_interpreter_of_the_same_model(classify, npu_interpreter):
     npu_interpreter(MODEL).benchmark(runs=5, cpu=False)
