@@ -40,7 +40,10 @@ def render(judged: JudgedRun | Parity) -> Parity:
     notes, caveats, replay = list(decision.notes), list(decision.caveats), None
     headline = f"The NPU's results match the reference{', with caveats' * bool(caveats)}."
     if decision.status == "failed":
-        headline = f"The NPU's results differ from the reference: {decision.breaches[0].text}."
+        task, what = judged.measurements.task, "The NPU's results differ from the reference"
+        if task and task.reference_below_min_score and len(decision.breaches) == 1:
+            what = "The score is too low" if decision.breaches[0].use == task.use else what
+        headline = f"{what}: {decision.breaches[0].text}."
         try:
             replay = save_replay(run)
         except OSError as error:

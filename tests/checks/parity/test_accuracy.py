@@ -268,3 +268,20 @@ def test_real_detectors_get_their_published_scores(fake, shared, monkeypatch, na
     subject, yaml = fake(shared(f"field/models/{name}.tflite")), shared("field/coco/data.yaml")
     result = compare(subject, yaml, task="map", preprocess="letterbox", inner=False, repeats=0)
     assert [result.task["cpu"], result.task["map50"]["npu"]] == pytest.approx(scores, abs=0.02)
+
+
+def test_a_floor_that_proves_less_than_it_seems_says_so(fake, yaml, digits):
+    quick = {"inner": False, "repeats": 0}
+    short = compare(fake(DETECTOR), yaml, samples=10, **quick)
+    assert "only the first 10 of 80 labelled files" in " ".join(short.caveats)
+    x, y = digits[0][:20], digits[1][:20]
+    unlabelled = compare(fake(DIGITS), x, task="top1", min_score=0.9, **quick)
+    assert "with no labels, min_score holds only" in " ".join(unlabelled.caveats)
+    low = compare(fake(DIGITS), x, labels=(y + 1) % 10, min_score=0.9, **quick)
+    assert low.message.startswith("The score is too low")
+
+
+def test_a_wrong_label_is_named_with_its_file(fake, digits, tmp_path):
+    (tmp_path / "labels.txt").write_text("1\n44\n")
+    with pytest.raises(UsageError, match=r"label of sample 1 in .*labels\.txt: .* not 44"):
+        compare(fake(DIGITS), digits[0][:2], labels=tmp_path / "labels.txt", inner=False)

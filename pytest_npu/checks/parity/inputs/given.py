@@ -292,11 +292,19 @@ def given_samples(
         replace(sample, subgraph=entry.graph.index, fresh=number == 0, classes=data.classes)
         for number, sample in enumerate(islice(found, options.samples))
     )
-    assumed = False
+    assumed = labelled = False
     for sample in annotated(samples, entry, options, data.labels):
         assumed |= sample.frame.assumed and data.by_file is not None
+        labelled |= sample.label is not None
         yield sample
     caveats += data.caveats
+    if labelled and options.samples and options.samples < len(data.files or ()):
+        caveats.append(
+            f"only the first {options.samples} of {len(data.files or ())} labelled files were "
+            "scored, which may leave out whole classes"
+        )
+    if options.min_score is not None and not labelled:
+        caveats.append("with no labels, min_score holds only the agreement with the reference")
     if assumed and options.task in ("map", "boxes", "mask"):
         caveats.append(
             "labels were placed as if preprocess stretches each picture: have it return the "
@@ -317,11 +325,12 @@ def annotated(
     """Give each sample its stored outputs, and its label by position or from a dict."""
     whole = options.samples is None
     if labels is not None:
+        what = f"labels in {labels}" if is_path(labels) else "labels"
         labels = files.read_labels(Path(labels)) if is_path(labels) else labels
         if isinstance(labels, Mapping):
             samples = (replace(sample, label=_label_of(sample, labels)) for sample in samples)
         else:
-            pairs = _zipped(samples, labels, "labels", whole)
+            pairs = _zipped(samples, labels, what, whole)
             samples = (replace(sample, label=label) for sample, label in pairs)
     if options.expected is not None:
         slots = [Slot(*pair, pair[1].shape, entry.graph, False) for pair in entry.outputs]

@@ -22,7 +22,8 @@ from pytest_npu.checks.parity.measure.boxes import post_processed
 from pytest_npu.checks.parity.measure.scores import TaskScores
 from pytest_npu.checks.parity.tensor_selection import GraphAnalysis
 from pytest_npu.checks.parity.values import Array, Sample, Values, real
-from pytest_npu.checks.parity_options import REFERENCES, ParityOptions, imported
+from pytest_npu.checks.parity_options import REFERENCES, ParityOptions, imported, is_path
+from pytest_npu.errors import UsageError
 from pytest_npu.model import Subgraph
 
 _PICTURES_SHOWN = 4
@@ -114,7 +115,13 @@ class Task:
         if sample.label is None:
             label = metric.as_label(columns["reference"], frame)
         else:
-            label, self._labelled = metric.checked(sample.label, columns["reference"], frame), True
+            try:
+                label = metric.checked(sample.label, columns["reference"], frame)
+            except UsageError as error:
+                file = f" in {self._options.labels}" if is_path(self._options.labels) else ""
+                which = sample.name or f"sample {self.count}"
+                raise UsageError(f"the label of {which}{file}: {error}") from None
+            self._labelled = True
         quality = {}
         for name, prediction in columns.items():
             item, quality[name] = metric.compare(prediction, label, frame)
