@@ -15,7 +15,7 @@ from pytest_npu.model import Model
 from pytest_npu.model.tflite.build import GraphBuilder
 from pytest_npu.model.tflite.edit import cut, cut_operators, expose, pack, promote, repair, unpack
 from pytest_npu.model.tflite.probe import probe_model
-from pytest_npu.model.tflite.splice import Splice
+from pytest_npu.model.tflite.splice import MODEL, SUBGRAPH, Splice
 
 EDGES = [0, 1, 4, 0x7F, 0xFFFF, 0x7FFF_FFFF, 0x8000_0000, 0xFFFF_FFFC, 0xFFFF_FFFF]
 
@@ -85,9 +85,9 @@ def test_a_small_file_cannot_expand_without_limit():
     splice = Splice(graph.build(graph.input([1], name="x" * 100_000)).data)
     (table,) = splice.root.tables(2)
     tensors = splice.tables([splice.old(table.tables(0)[0])] * 50_000)
-    graphs = splice.tables([splice.changed(table, {0: tensors}, [5])])
+    graphs = splice.tables([splice.changed(table, {0: tensors}, SUBGRAPH)])
     with pytest.raises(ModelError, match="same bytes over and over"):
-        Model.load(splice.finish(splice.changed(splice.root, {2: graphs}, [0])))
+        Model.load(splice.finish(splice.changed(splice.root, {2: graphs}, MODEL)))
 
 
 def test_a_cycle_ends_the_walk():

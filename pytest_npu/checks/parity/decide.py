@@ -155,7 +155,9 @@ def _breaches(m: Measurements, uses: dict[int, LimitUse]) -> list[Breach]:
 def _vouched(m: Measurements) -> frozenset[int]:
     """The tensors in which the shipped file equals a copy whose operators are all right."""
     sound = m.operators and not (m.operators.problem or m.operators.faults)
-    return m.operators.reproduced if m.operators and sound else frozenset()
+    if m.operators and sound and not any(error.borderline for error in m.operators.errors):
+        return m.operators.reproduced
+    return frozenset()
 
 
 def _built_up(m: Measurements, breach: Breach, vouched: frozenset[int]) -> bool:

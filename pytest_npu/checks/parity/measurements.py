@@ -78,6 +78,8 @@ class OperatorError:
     rms: float = 0
     #: The CPU may lack a kernel for it, and the reference gave one value throughout.
     flat: bool = False
+    #: A choice that is within its limit only by the allowance for another way to break ties.
+    borderline: bool = False
 
     @property
     def wrong(self) -> bool:

@@ -116,7 +116,7 @@ def test_the_replay_of_a_stateful_model_starts_from_its_last_reset(load, public_
     inputs, expected = (replay / f"{name}.npz" for name in ("inputs", "expected"))
     assert load(model, **options).compare(inputs, expected=expected).passed
     with np.load(inputs) as saved:
-        assert len(saved["arr_0"]) == 32
+        assert len(saved["arr_0"]) == 64
 
 
 def test_a_failure_that_cannot_be_saved_is_still_reported(load, tmp_path):

@@ -82,16 +82,18 @@ class ResultStats:
         """``known`` has the NPU's tensors for each sample."""
         op, limit = self._op, None
         use = LimitUse(math.inf, "differs") if self._differs else LimitUse(0, "is the same")
-        peak = rms = 0.0
+        peak, rms, borderline = 0.0, 0.0, False
         if stats := self._steps:
             use, limit, peak, rms = stats.use(), stats.limit, stats.peak, stats.rms
         elif self._by_twins:
             use, error = self._by_twins.calibrated(self._leeway), self._by_twins.error
             peak, rms = error.peak, error.rms
+            borderline = self._selected.kind == "decided" and self._by_twins.calibrated().ratio > 1
         own = op.inputs + op.outputs
         history = [{n: row[n] for n in own if n in row} for row in known if not use.ratio <= 1]
         index, label = self._selected.tensor.index, f"the result of {op.name} {op.index}"
-        return OperatorError(op.index, index, label, use, history, limit, peak, rms, self._flat)
+        figures = limit, peak, rms, self._flat, borderline
+        return OperatorError(op.index, index, label, use, history, *figures)
 
 
 class _StepStats:
